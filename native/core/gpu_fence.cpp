@@ -1,5 +1,7 @@
 #include "gpu_fence.h"
 
+#include <sys/prctl.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -90,6 +92,7 @@ class FenceWatcher {
     // Otherwise a query here would spoil a graph capture in another thread.
     int mode = kCaptureModeRelaxed;
     driver().exchange_capture_mode(&mode);
+    prctl(PR_SET_TIMERSLACK, 1);  // By default each nap may last 50 us longer.
     std::list<Watched> watched;
     for (;;) {
       await_next_round(watched);

@@ -1,53 +1,15 @@
-// How one end of a lane sleeps, and how long it polls first.
+// How one end of a lane sleeps.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <vector>
 
 #include "../protocol/atomics.h"
+#include "spin_policy.h"
 #include "system.h"
 
 namespace framelane {
-
-// Polls only while polling pays: after a short wait, and less often each time that it fails.
-class SpinPolicy {
- public:
-  // A negative budget adapts.
-  explicit SpinPolicy(int64_t fixed_ns) : fixed_ns_(fixed_ns) {}
-
-  int64_t budget_ns() const {
-    if (fixed_ns_ >= 0) return fixed_ns_;
-    return last_was_short_ && rest_ == 0 ? adaptive_ns_ : 0;
-  }
-
-  // Frames that follow each other closely on a GPU are still two switches of context apart.
-  void expect_gpu(bool on_gpu) { adaptive_ns_ = on_gpu ? kGpuNs : kHostNs; }
-
-  void record(int64_t waited_ns, bool slept) {
-    if (!slept) {
-      misses_ = 0;
-    } else if (budget_ns() > 0) {
-      // A peer on this same core cannot run while we poll, and its waits look short all the same.
-      rest_ = (1u << misses_) - 1;
-      misses_ = std::min(misses_ + 1, kMaxMisses);
-    } else if (rest_ > 0) {
-      --rest_;
-    }
-    last_was_short_ = waited_ns < 2 * adaptive_ns_;
-  }
-
- private:
-  static constexpr int64_t kHostNs = 100'000, kGpuNs = 500'000;
-  static constexpr uint32_t kMaxMisses = 8;
-
-  int64_t fixed_ns_;
-  int64_t adaptive_ns_ = kHostNs;
-  bool last_was_short_ = true;
-  uint32_t misses_ = 0;
-  uint32_t rest_ = 0;
-};
 
 // An epoll that the peers' bells and a local bell make readable, so that a blocking call, asyncio
 // and a wait on many readers all sleep the same way.

@@ -36,10 +36,13 @@ class Wait {
     const int64_t waited = now - start_ns_;
     if (waited >= timeout_ns_) return false;
     const int64_t left = std::min(timeout_ns_ - waited, kSliceNs);
-    const int64_t spin = std::min(waiter_.spin.budget_ns() - waited, left);
-    if (spin <= 0) {
+    const int64_t doze_left = waiter_.spin.doze_ns() - waited;
+    if (doze_left <= 0 && polling_since_ns_ == 0) polling_since_ns_ = now;
+    const int64_t spin = std::min(waiter_.spin.budget_ns() - (now - polling_since_ns_), left);
+    if (doze_left > 0 || spin <= 0) {
+      slept_ = doze_left <= 0;
       around_sleep(true);
-      sleep(nap, left, has_news);
+      sleep(nap, slept_ ? left : std::min(doze_left, left), has_news);
       around_sleep(false);
     } else if (waited < kSpinWithGilNs && poll(now + std::min(spin, kSpinWithGilNs), has_news)) {
       return true;
@@ -56,7 +59,12 @@ class Wait {
 
   // The wait got what it wanted.
   void succeeded() {
-    if (has_waited()) waiter_.spin.record(slept_ ? waited_ns() : 0, slept_);
+    if (!has_waited()) return;
+    SpinPolicy& policy = waiter_.spin;
+    if (slept_) return policy.slept(waited_ns());
+    if (polling_since_ns_ == 0) return policy.overslept(waited_ns());
+    const int64_t now = policy.aims() ? now_ns() : 0;  // The shortest waits spare the clock.
+    policy.caught(now - start_ns_, now - polling_since_ns_);
   }
 
  private:
@@ -78,7 +86,6 @@ class Wait {
 
   template <class HasNews>
   void sleep(uint64_t* nap, int64_t for_ns, HasNews has_news) {
-    slept_ = true;
     const Waiter::Ticket ticket = waiter_.arm(nap);
     if (!has_news()) without_gil([&] { Waiter::sleep(ticket, for_ns); });
     waiter_.disarm(nap, ticket);
@@ -87,7 +94,8 @@ class Wait {
   Waiter& waiter_;
   int64_t timeout_ns_ = INT64_MAX;
   int64_t start_ns_ = 0;
-  bool slept_ = false;
+  int64_t polling_since_ns_ = 0;
+  bool slept_ = false;  // After polling.
 };
 
 }  // namespace framelane
