@@ -33,7 +33,8 @@ class SpinPolicy {
 
   // A wait ended while polling. Its times matter only if the policy aims.
   void caught(int64_t waited_ns, int64_t polled_ns) {
-    misses_ = 0;
+    // Where processes queue for cores, an aim often hits by chance, and its polling delays others.
+    if (!aims() || ++hits_in_a_row_ >= kProof) misses_ = 0;
     if (!aims()) return;
     doze_ns_ = std::max<int64_t>(doze_ns_ + (polled_ns - kMarginNs) / 8, 0);
     is_short_ = waited_ns < short_ns_;
@@ -59,12 +60,13 @@ class SpinPolicy {
   static constexpr int64_t kWindowNs = 250'000, kMarginNs = 75'000;
   // Beside a longer wait, a wake-up is not worth the polling.
   static constexpr int64_t kLongestDozeNs = 4'000'000;
-  static constexpr uint32_t kMaxMisses = 8;
+  static constexpr uint32_t kMaxMisses = 8, kProof = 8;
 
   // `waited_ns` includes a wake-up.
   void expect(int64_t waited_ns, int64_t longest_doze_ns) {
     doze_ns_ = std::max<int64_t>(std::min(waited_ns - kWindowNs, longest_doze_ns), 0);
     is_short_ = waited_ns < 2 * short_ns_;
+    hits_in_a_row_ = 0;
   }
 
   int64_t fixed_ns_;
@@ -72,6 +74,7 @@ class SpinPolicy {
   int64_t doze_ns_ = 0;
   bool is_short_ = true;
   uint32_t misses_ = 0;
+  uint32_t hits_in_a_row_ = 0;
   uint32_t rest_ = 0;
 };
 

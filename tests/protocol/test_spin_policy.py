@@ -18,9 +18,10 @@ def test_steady_waits_end_while_polling_for_a_short_time(simulate, wait_us, wake
     assert polled_us < 100
 
 
-def test_waits_of_any_length_poll_for_a_small_share_of_their_time(simulate):
-    _, polled_us = simulate(2000, 2000, 60)
-    assert polled_us < 40
+@pytest.mark.parametrize("wait_us", [500, 2000])
+def test_unsteady_waits_hardly_poll(simulate, wait_us):
+    _, polled_us = simulate(wait_us, wait_us, 60)
+    assert polled_us < 5
 
 
 def test_a_camera_is_never_polled_for(simulate):
