@@ -1,5 +1,4 @@
-// When a wait polls. It dozes for doze_ns(), polls for budget_ns(), and then sleeps until it is
-// rung.
+// When a wait polls. It dozes for doze_ns(), polls for budget_ns(), and then sleeps until rung.
 #pragma once
 
 #include <algorithm>
@@ -7,9 +6,30 @@
 
 namespace framelane {
 
+// Tries something half as often each time that it fails, until it has worked `kProof` times
+// running.
+template <uint32_t kProof, uint32_t kMaxMisses>
+class BackOff {
+ public:
+  bool is_due() const { return rest_ == 0; }
+  void skip() { --rest_; }
+
+  void hit() {
+    if (++hits_ >= kProof) misses_ = 0;
+  }
+
+  void miss() {
+    hits_ = 0;
+    rest_ = (1u << misses_) - 1;
+    misses_ = std::min(misses_ + 1, kMaxMisses);
+  }
+
+ private:
+  uint32_t hits_ = 0, misses_ = 0, rest_ = 0;
+};
+
 // Expects each wait to be like the last. A short one is polled through. A longer one is slept
-// through until just before its end, which spares both sides the wake-up. Polling is tried less
-// often each time that it fails.
+// through until just before its end, which spares both sides the wake-up.
 class SpinPolicy {
  public:
   // A negative budget adapts.
@@ -17,7 +37,7 @@ class SpinPolicy {
 
   // Whether polling is aimed at the end of a longer wait.
   bool aims() const {
-    return fixed_ns_ < 0 && rest_ == 0 && !is_short_ && doze_ns_ < kLongestDozeNs;
+    return fixed_ns_ < 0 && !is_short_ && doze_ns_ < kLongestDozeNs && aiming_.is_due();
   }
 
   int64_t doze_ns() const { return aims() ? doze_ns_ : 0; }
@@ -25,7 +45,7 @@ class SpinPolicy {
   int64_t budget_ns() const {
     if (fixed_ns_ >= 0) return fixed_ns_;
     if (aims()) return kWindowNs;
-    return is_short_ && rest_ == 0 ? short_ns_ : 0;
+    return is_short_ && polling_.is_due() ? short_ns_ : 0;
   }
 
   // Frames that follow each other closely on a GPU are still two switches of context apart.
@@ -33,9 +53,8 @@ class SpinPolicy {
 
   // A wait ended while polling. Its times matter only if the policy aims.
   void caught(int64_t waited_ns, int64_t polled_ns) {
-    // Where processes queue for cores, an aim often hits by chance, and its polling delays others.
-    if (!aims() || ++hits_in_a_row_ >= kProof) misses_ = 0;
-    if (!aims()) return;
+    if (!aims()) return polling_.hit();
+    aiming_.hit();
     doze_ns_ = std::max<int64_t>(doze_ns_ + (polled_ns - kMarginNs) / 8, 0);
     is_short_ = waited_ns < short_ns_;
   }
@@ -45,37 +64,34 @@ class SpinPolicy {
 
   // A wait ended asleep, after all the polling that it was allowed.
   void slept(int64_t waited_ns) {
-    if (budget_ns() > 0) {
-      // A peer on this same core cannot run while we poll, and its waits look short all the same.
-      rest_ = (1u << misses_) - 1;
-      misses_ = std::min(misses_ + 1, kMaxMisses);
-    } else if (rest_ > 0) {
-      --rest_;
-    }
+    const bool aimed = aims(), polled = !aimed && budget_ns() > 0;
+    if (!aiming_.is_due()) aiming_.skip();
+    if (!polling_.is_due()) polling_.skip();
+    if (aimed) aiming_.miss();
+    if (polled) polling_.miss();
     expect(waited_ns, INT64_MAX);
   }
 
  private:
   static constexpr int64_t kHostNs = 100'000, kGpuNs = 500'000;
-  static constexpr int64_t kWindowNs = 250'000, kMarginNs = 75'000;
+  static constexpr int64_t kWindowNs = 300'000, kMarginNs = 75'000;
   // Beside a longer wait, a wake-up is not worth the polling.
   static constexpr int64_t kLongestDozeNs = 4'000'000;
-  static constexpr uint32_t kMaxMisses = 8, kProof = 8;
 
   // `waited_ns` includes a wake-up.
   void expect(int64_t waited_ns, int64_t longest_doze_ns) {
     doze_ns_ = std::max<int64_t>(std::min(waited_ns - kWindowNs, longest_doze_ns), 0);
     is_short_ = waited_ns < 2 * short_ns_;
-    hits_in_a_row_ = 0;
   }
 
   int64_t fixed_ns_;
   int64_t short_ns_ = kHostNs;
   int64_t doze_ns_ = 0;
   bool is_short_ = true;
-  uint32_t misses_ = 0;
-  uint32_t hits_in_a_row_ = 0;
-  uint32_t rest_ = 0;
+  // A peer on this same core cannot run while we poll, and its waits look short all the same.
+  BackOff<1, 8> polling_;
+  // Where processes queue for cores, an aim often hits by chance, and its polling delays others.
+  BackOff<8, 10> aiming_;
 };
 
 }  // namespace framelane
