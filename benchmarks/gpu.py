@@ -3,8 +3,10 @@
 import subprocess
 from functools import partial
 
+from benchmarks import egl_stream
 from benchmarks import gpu_contenders as gpu
 from benchmarks import gpu_hops as hops
+from benchmarks import gpu_trips as trips
 from benchmarks.harness import Case, describe_machine, main
 
 ALWAYS = 1e9  # Microseconds of polling.
@@ -16,6 +18,7 @@ CASES = [
             "framelane, default settings": gpu.LaneHandOff,
             "framelane, sleeping": partial(gpu.LaneHandOff, spin_us=0),
             "torch.multiprocessing": gpu.TorchHandOff,
+            **({"EGLStream": egl_stream.EglHandOff} if egl_stream.LIBRARY else {}),
         },
     ),
     Case(
@@ -42,6 +45,17 @@ CASES = [
             "framelane, default settings": gpu.IvshmemDownload,
             "sync, heap, shared memory": gpu.HeapDownload,
         },
+    ),
+    *(
+        Case(
+            f"Host to GPU and back, each way, {size}",
+            {
+                "floor: bare pinned DMA": partial(trips.BareTrip, pixels),
+                "framelane, polling": partial(trips.LaneTrip, pixels, spin_us=ALWAYS),
+                "framelane, default settings": partial(trips.LaneTrip, pixels),
+            },
+        )
+        for size, pixels in {"1080p": gpu.PIXELS, "4K": (2160, 3840)}.items()
     ),
 ]
 
