@@ -9,9 +9,13 @@ import shutil
 import struct
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.processes import eventually
 
 import framelane as fl
 from framelane import _native
@@ -20,7 +24,7 @@ from framelane.profile.cupti import abi, library
 from framelane.profile.cupti.availability import lacks_rights
 from framelane.profile.cupti.buffer import CAPACITY, MAX_EXACT_ROWS, SampleBuffer, stall_names
 from framelane.profile.cupti.gpu import HARDWARE_BUFFER_BYTES, configuration, period_exponent
-from framelane.profile.cupti.subscriber import kept_cubins
+from framelane.profile.cupti.subscriber import kept_cubins, launching_calls
 from framelane.profile.cupti.symbols import NOWHERE, SourceLines, demangle
 from framelane.profile.records import PcCount
 
@@ -281,3 +285,47 @@ def test_a_module_built_with_lineinfo_gives_source_lines(wheel, spawn, tmp_path)
     (with_lines, without, again), absent, kept = child.result()
     assert with_lines - {NOWHERE} == {(str(source), line) for line in range(1, 7)}
     assert (without, again, absent, kept) == ({NOWHERE}, with_lines, NOWHERE, 1)
+
+
+def names_of_launching_calls(parent, path):
+    return set(launching_calls(library.load(path)).values())
+
+
+def test_every_way_to_launch_passes_the_gate(wheel, spawn):
+    names = spawn(names_of_launching_calls, wheel).result()
+    launches = {b"cuLaunchKernel", b"cuLaunchKernelEx_ptsz", b"cuGraphLaunch", b"cuMemsetD8Async"}
+    assert launches <= names
+    assert not names & {b"cuStreamSynchronize", b"cuEventQuery", b"cuCtxGetCurrent"}
+
+
+def switch_between_launches(parent):
+    """Returns the order in which a launch under way, the switch and a later launch happen."""
+    core, order, switching = ctypes.CDLL(_native.__file__), [], threading.Event()
+
+    def launch(name, seconds):
+        core.framelane_cupti_callback(None, abi.CB_DOMAIN_DRIVER_API, 0, struct.pack("i", 0))
+        order.append(f"{name} began")
+        time.sleep(seconds)
+        order.append(f"{name} ended")
+        core.framelane_cupti_callback(None, abi.CB_DOMAIN_DRIVER_API, 0, struct.pack("i", 1))
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+    def switch(_):
+        switching.set()
+        launch("own", 0.2)
+        return 0
+
+    core.framelane_cupti_reset()
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(launch, "earlier", 0.2)
+        threads.submit(lambda: switching.wait(20) and launch("later", 0))
+        eventually(lambda: order)
+        functions = (ctypes.c_void_p * 1)(ctypes.cast(switch, ctypes.c_void_p))
+        assert core.framelane_cupti_call_alone(1, functions, functions, (ctypes.c_int * 1)()) == 1
+    return order
+
+
+def test_sampling_is_switched_while_no_other_thread_launches(spawn):
+    assert spawn(switch_between_launches).result() == [
+        f"{name} {step}" for name in ("earlier", "own", "later") for step in ("began", "ended")
+    ]

@@ -9,7 +9,7 @@ import pytest
 
 from framelane.profile.cupti import abi, driver
 
-CALLBACK_SOURCE = Path(__file__).resolve().parents[2] / "native/python/cubins.cpp"
+CALLBACK_SOURCE = Path(__file__).resolve().parents[2] / "native/python/cupti.cpp"
 
 
 @pytest.fixture
@@ -75,9 +75,15 @@ def test_every_constant_has_the_value_of_the_header(header_values):
 
 
 def test_the_native_callback_reads_what_the_header_declares(header_values):
-    same = {"kResourceDomain": "CUPTI_CB_DOMAIN_RESOURCE", "kStateDomain": "CUPTI_CB_DOMAIN_STATE"}
+    same = {
+        "kDriverDomain": "CUPTI_CB_DOMAIN_DRIVER_API",
+        "kResourceDomain": "CUPTI_CB_DOMAIN_RESOURCE",
+        "kStateDomain": "CUPTI_CB_DOMAIN_STATE",
+        "kEnter": "CUPTI_API_ENTER",
+    }
     same = {f"framelane::cupti::{ours}": theirs for ours, theirs in same.items()}
     for ours, field, theirs, their_field in [
+        ("CallData", "site", "CUpti_CallbackData", "callbackSite"),
         ("ModuleData", "id", "CUpti_ModuleResourceData", "moduleId"),
         ("ModuleData", "size", "CUpti_ModuleResourceData", "cubinSize"),
         ("ModuleData", "cubin", "CUpti_ModuleResourceData", "pCubin"),

@@ -6,7 +6,9 @@ import functools
 import os
 import resource
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -184,6 +186,36 @@ def profile_repeatedly(parent):
 def test_each_of_many_profiles_has_only_its_own_kernel(spawn):
     for name, chunks in spawn(profile_repeatedly).result():
         assert shares(chunks) == {name: 1}
+
+
+def profile_while_threads_launch(parent):
+    import cupy
+
+    kernels, done = Kernels(), threading.Event()
+    source, target = cupy.zeros(1000), cupy.zeros(1000)
+
+    def launch_until_done():
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            while not done.is_set():
+                kernels.launch("heavy", 1000)
+                target.data.copy_from_device_async(source.data, source.nbytes, stream)
+                target.data.memset_async(0, 100, stream)
+                kernels.stream.synchronize()
+
+    with ThreadPoolExecutor(3) as threads:
+        launchers = [threads.submit(launch_until_done) for _ in range(3)]
+        try:
+            runs = [profiled(lambda: time.sleep(0.7)) for _ in range(8)]
+        finally:
+            done.set()
+        for launcher in launchers:
+            launcher.result()
+    return runs
+
+
+def test_profiles_start_and_stop_while_other_threads_launch(spawn):
+    for chunks in spawn(profile_while_threads_launch).result():
+        assert shares(chunks)["heavy"] > 0.9
 
 
 def serve_a_model(parent):

@@ -11,6 +11,7 @@ from framelane.errors import DeviceError
 from framelane.profile.cupti import abi, driver
 from framelane.profile.cupti.buffer import SampleBuffer, stall_names
 from framelane.profile.cupti.library import Cupti
+from framelane.profile.cupti.subscriber import Call, call_alone
 from framelane.profile.cupti.symbols import SourceLines
 from framelane.profile.records import PcCount
 
@@ -18,6 +19,14 @@ HARDWARE_BUFFER_BYTES = 128 << 20
 # CUPTI takes up to 31, but its manual warns that a long period may give no samples at all.
 _MAX_PERIOD_EXPONENT = 20
 _MAX_READS = 8  # Of the buffer in one go. CUPTI keeps the rest for the next.
+_PARAMETERS: dict[str, type[ctypes.Structure]] = {
+    "Enable": abi.PCSamplingEnableParams,
+    "Disable": abi.PCSamplingDisableParams,
+    "GetData": abi.PCSamplingGetDataParams,
+    "GetNumStallReasons": abi.PCSamplingGetNumStallReasonsParams,
+    "GetStallReasons": abi.PCSamplingGetStallReasonsParams,
+    "SetConfigurationAttribute": abi.PCSamplingConfigurationInfoParams,
+}
 
 
 def period_exponent(interval_us: float, clock_khz: int) -> int:
@@ -67,13 +76,15 @@ class SampledGpu:
 
     def enable(self, interval_us: float) -> None:
         with self.context.current():
-            self._call("Enable", abi.PCSamplingEnableParams)
-            try:
-                self._configure(interval_us)
-            except DeviceError:
-                request = abi.PCSamplingDisableParams(ctx=self.context.handle)
-                self._cupti.api.cuptiPCSamplingDisable(byref(request))
-                raise
+            count = self._count_counters()
+            self._stalls = stall_names(self._start(count, interval_us)) if count else {}
+            if count and not self._stalls:
+                call_alone(self._cupti, [self._request("Disable")])
+        if not self._stalls:
+            raise DeviceError(
+                f"CUPTI knows no stall reasons for this GPU. Check that {self._cupti.path} is new "
+                "enough for it, and that the process loads no other release of CUPTI."
+            )
 
     def read(self) -> None:
         """Fetches what CUPTI has put in its own buffer too. Does not wait for the GPU."""
@@ -81,7 +92,8 @@ class SampledGpu:
         for _ in range(_MAX_READS):
             self._fetched.clear()
             with self.context.current():
-                self._call("GetData", abi.PCSamplingGetDataParams, pcSamplingData=into)
+                name, request = self._request("GetData", pcSamplingData=into)
+                self._cupti.call(name, byref(request))
             self._decode(self._fetched, self._fetched.data.droppedSamples)
             if not self._fetched.data.totalNumPcs:
                 break
@@ -93,55 +105,49 @@ class SampledGpu:
                 self.read()
             finally:
                 with self.context.current():
-                    self._call("Disable", abi.PCSamplingDisableParams)
+                    call_alone(self._cupti, [self._request("Disable")])
         # Each instruction that found no room had at least one sample.
         self._decode(self._held, self._held.data.droppedSamples + self._held.data.remainingNumPcs)
 
-    def _configure(self, interval_us: float) -> None:
-        counters = self._counters()
-        self._stalls = stall_names(counters)
-        if not self._stalls:
-            raise DeviceError(
-                f"CUPTI knows no stall reasons for this GPU. Check that {self._cupti.path} is new "
-                "enough for it, and that the process loads no other release of CUPTI."
-            )
-        self._held, self._fetched = _buffers(self.context.device, len(counters))
-        self._held.clear()
-        self._indexes = (ctypes.c_uint32 * len(counters))(*counters)
-        period = period_exponent(interval_us, driver.clock_khz(self.context.device))
-        infos = configuration(self._indexes, self._held, period)
-        self._call(
-            "SetConfigurationAttribute",
-            abi.PCSamplingConfigurationInfoParams,
-            numAttributes=len(infos),
-            pPCSamplingConfigurationInfo=addressof(infos),
-        )
-
-    def _counters(self) -> dict[int, str]:
+    def _count_counters(self) -> int:
         count = ctypes.c_size_t()
-        self._call(
-            "GetNumStallReasons",
-            abi.PCSamplingGetNumStallReasonsParams,
-            numStallReasons=addressof(count),
+        self._enable_and(
+            self._request("GetNumStallReasons", numStallReasons=addressof(count)),
+            self._request("Disable"),
         )
-        if not count.value:
-            return {}
-        indexes = (ctypes.c_uint32 * count.value)()
+        return count.value
+
+    def _start(self, count: int, interval_us: float) -> dict[int, str]:
+        """Returns the counters' names."""
+        indexes = self._indexes = (ctypes.c_uint32 * count)()
         names = [ctypes.create_string_buffer(abi.STALL_REASON_STRING_SIZE) for _ in indexes]
-        pointers = (ctypes.c_void_p * count.value)(*map(addressof, names))
-        self._call(
-            "GetStallReasons",
-            abi.PCSamplingGetStallReasonsParams,
-            numStallReasons=count.value,
-            stallReasonIndex=addressof(indexes),
-            stallReasons=addressof(pointers),
+        pointers = (ctypes.c_void_p * count)(*map(addressof, names))
+        self._held, self._fetched = _buffers(self.context.device, count)
+        self._held.clear()
+        period = period_exponent(interval_us, driver.clock_khz(self.context.device))
+        infos = configuration(indexes, self._held, period)
+        self._enable_and(
+            self._request(
+                "GetStallReasons",
+                numStallReasons=count,
+                stallReasonIndex=addressof(indexes),
+                stallReasons=addressof(pointers),
+            ),
+            self._request(
+                "SetConfigurationAttribute",
+                numAttributes=len(infos),
+                pPCSamplingConfigurationInfo=addressof(infos),
+            ),
         )
         return {index: name.value.decode() for index, name in zip(indexes, names, strict=True)}
+
+    def _enable_and(self, *calls: Call) -> None:
+        """In one go, since the first launch after enabling starts the sampling, as it is set."""
+        call_alone(self._cupti, [self._request("Enable"), *calls], self._request("Disable"))
 
     def _decode(self, buffer: SampleBuffer, lost: int) -> None:
         self._lines.catch_up()
         self._deliver(buffer.decode(self._stalls, self._lines.find), lost)
 
-    def _call(self, verb: str, parameters: type[ctypes.Structure], **fields: Any) -> None:
-        request = parameters(ctx=self.context.handle, **fields)
-        self._cupti.call(f"cuptiPCSampling{verb}", byref(request))
+    def _request(self, verb: str, **fields: Any) -> Call:
+        return f"cuptiPCSampling{verb}", _PARAMETERS[verb](ctx=self.context.handle, **fields)

@@ -77,6 +77,8 @@ class Cupti:
             if helper.exists():
                 ctypes.CDLL(str(helper))
             self.api = ctypes.CDLL(str(path))
+            # For many short calls. It keeps the GIL: winning that back can take 5 ms each time.
+            self.quick = ctypes.PyDLL(str(path))
         except OSError as error:
             raise DeviceError(f"CUPTI could not be loaded ({error}). Reinstall it.") from None
         version = ctypes.c_uint32()

@@ -1,20 +1,29 @@
-"""CUPTI's one seat for a profiler. The callback is in native/python/cubins.cpp."""
+"""CUPTI's one seat for a profiler. The callback is in native/python/cupti.cpp."""
 
+import contextlib
 import ctypes
-from collections.abc import Iterator
+import functools
+import re
+from collections.abc import Iterator, Sequence
 
 from framelane import _native
 from framelane.errors import DeviceError
 from framelane.profile.cupti import abi
 from framelane.profile.cupti.library import Cupti
 
+Call = tuple[str, ctypes.Structure]  # One of CUPTI's functions, and its parameters.
+
 _CALLBACKS = (
     (abi.CB_DOMAIN_RESOURCE, abi.CBID_RESOURCE_MODULE_LOADED),
     (abi.CB_DOMAIN_RESOURCE, abi.CBID_RESOURCE_MODULE_PROFILED),
     (abi.CB_DOMAIN_STATE, abi.CBID_STATE_FATAL_ERROR),
 )
+# Copies and the loading of code may launch kernels of the driver's own.
+_MAY_LAUNCH = re.compile(rb"Launch|Memcpy|Memset|^cuModule|^cuLibrary")
+_MAX_DRIVER_CALLS = 2048
 
 _core = ctypes.PyDLL(_native.__file__)
+_core_without_gil = ctypes.CDLL(_native.__file__)
 
 
 def kept_cubins(first: int) -> Iterator[tuple[int, int]]:
@@ -26,25 +35,51 @@ def kept_cubins(first: int) -> Iterator[tuple[int, int]]:
         first += 1
 
 
+@functools.cache
+def launching_calls(cupti: Cupti) -> dict[int, bytes]:
+    """The driver's calls that may launch a kernel, by CUPTI's numbers."""
+    calls, name, name_of = {}, ctypes.c_char_p(), cupti.quick.cuptiGetCallbackName
+    for number in range(_MAX_DRIVER_CALLS):
+        is_known = not name_of(abi.CB_DOMAIN_DRIVER_API, number, ctypes.byref(name))
+        if is_known and name.value and _MAY_LAUNCH.search(name.value):
+            calls[number] = name.value
+    return calls
+
+
+def call_alone(cupti: Cupti, calls: Sequence[Call], undo: Call | None = None) -> None:
+    """Make the calls while the subscriber holds back launches.
+
+    `undo` takes back the first, if a later one fails.
+    """
+    pointers, status = ctypes.c_void_p * len(calls), ctypes.c_int()
+    functions = pointers(*(ctypes.cast(cupti.api[name], ctypes.c_void_p) for name, _ in calls))
+    arguments = pointers(*(ctypes.addressof(request) for _, request in calls))
+    done = _core_without_gil.framelane_cupti_call_alone(
+        len(calls), functions, arguments, ctypes.byref(status)
+    )
+    if done < len(calls):
+        if done and undo:
+            with contextlib.suppress(DeviceError):
+                call_alone(cupti, [undo])
+        raise cupti.error(status.value, calls[done][0])
+
+
 class Subscriber:
     def __init__(self, cupti: Cupti) -> None:
         self._cupti = cupti
         self._handle = ctypes.c_void_p()
-        self._fatal_error = 0
-        _core.framelane_cupti_take_fatal_error()
+        _core.framelane_cupti_reset()
         callback = _core.framelane_cupti_callback
         cupti.call("cuptiSubscribe", ctypes.byref(self._handle), callback, None)
-        try:
-            for domain, event in _CALLBACKS:
-                cupti.call("cuptiEnableCallback", 1, self._handle, domain, event)
-        except DeviceError:
-            self.close()
-            raise
+        launches = [(abi.CB_DOMAIN_DRIVER_API, number) for number in launching_calls(cupti)]
+        for domain, event in (*_CALLBACKS, *launches):
+            if status := cupti.quick.cuptiEnableCallback(1, self._handle, domain, event):
+                self.close()
+                raise cupti.error(status, "cuptiEnableCallback")
 
     def fatal_error(self) -> int:
         """CUPTI may find a lack of rights only at a kernel's launch, and then shuts itself down."""
-        self._fatal_error = self._fatal_error or _core.framelane_cupti_take_fatal_error()
-        return self._fatal_error
+        return int(_core.framelane_cupti_fatal_error())
 
     def close(self) -> None:
         if not self.fatal_error():

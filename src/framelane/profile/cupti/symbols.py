@@ -47,7 +47,7 @@ def demangle(symbol: bytes) -> str:
 class SourceLines:
     def __init__(self, cupti: Cupti) -> None:
         self._cupti = cupti
-        self._correlate = ctypes.PyDLL(str(cupti.path)).cuptiGetSassToSourceCorrelation
+        self._correlate = cupti.quick.cuptiGetSassToSourceCorrelation
         self._cubins: dict[int, tuple[int, int]] = {}
         self._cubins_read = 0
         self._cached = functools.lru_cache(1 << 16)(self._look_up)

@@ -1,4 +1,5 @@
-// The subscriber that GPU sampling gives to CUPTI. It keeps the cubins that have source lines.
+// The subscriber that GPU sampling gives to CUPTI. It keeps the cubins that have source lines, and
+// passes launches through the gate.
 //
 // The driver calls it with its own locks held. A Python callback would then wait for the GIL, whose
 // holder may be waiting for those locks. profile/cupti reaches these functions through ctypes.
@@ -12,13 +13,21 @@
 #include <unordered_set>
 #include <vector>
 
+#include "launch_gate.h"
+
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace framelane::cupti {
 
 // As in cupti_callbacks.h, which a test checks.
+constexpr int kDriverDomain = 1;
 constexpr int kResourceDomain = 3;
 constexpr int kStateDomain = 6;
+constexpr int kEnter = 0;
+
+struct CallData {
+  int site;
+};
 
 struct ModuleData {
   uint32_t id;
@@ -70,11 +79,15 @@ class Cubins {
 // Never destroyed, since the driver may call back while the process exits.
 Cubins& cubins = *new Cubins;
 std::atomic<int> fatal_error{0};
+LaunchGate gate;
 
 }  // namespace
 
-// Only the callbacks about modules and fatal errors may be enabled.
+// Only the callbacks about driver calls, modules and fatal errors may be enabled.
 EXPORTED void framelane_cupti_callback(void*, int domain, uint32_t, const void* data) {
+  if (domain == kDriverDomain) {
+    return static_cast<const CallData*>(data)->site == kEnter ? gate.enter() : gate.leave();
+  }
   if (domain == kStateDomain) fatal_error = static_cast<const StateData*>(data)->result;
   if (domain != kResourceDomain) return;
   try {
@@ -93,6 +106,22 @@ EXPORTED const char* framelane_cupti_cubin(size_t index, size_t* size) {
   return cubin.data();
 }
 
-EXPORTED int framelane_cupti_take_fatal_error() { return fatal_error.exchange(0); }
+EXPORTED void framelane_cupti_reset() {
+  fatal_error = 0;
+  gate.reset();
+}
+
+EXPORTED int framelane_cupti_fatal_error() { return fatal_error; }
+
+// Makes the calls, up to the first that fails, while no other thread launches anything. Returns how
+// many succeeded. Call it without the GIL.
+EXPORTED int framelane_cupti_call_alone(int count, int (*const* functions)(void*),
+                                        void* const* arguments, int* status) {
+  int done = 0;
+  gate.keep_closed_for([&] {
+    while (done < count && (*status = functions[done](arguments[done])) == 0) ++done;
+  });
+  return done;
+}
 
 }  // namespace framelane::cupti
