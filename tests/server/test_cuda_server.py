@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import resource
+import time
 from pathlib import Path
 
 import numpy as np
@@ -168,3 +169,31 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
         assert [future.result(PATIENCE_S) for future in futures] == [1, 1, 1]
         assert region.is_pinned
         assert list(caller._blocks.values()) == [region]
+
+
+def test_requests_are_uploaded_while_their_batch_fills(torch):
+    """Batches change in size and shape, so that some of the early copies are in vain."""
+    shared = fl.Memory.create(1 << 20).array(1 << 16, "int32")
+    options = {"device": "cuda", "max_batch": 3, "max_wait_us": 500e3}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fl.Server("detect", lambda x: {k: x[k] + 1 for k in x}, **options))
+        clients = [stack.enter_context(fl.Client("detect")) for _ in range(3)]
+
+        def call_in_turn(arrays, after_each=lambda: None):
+            futures = []
+            for client, array in zip(clients, arrays, strict=False):
+                futures.append(client.submit({"small": array[:3].copy(), "whole": array}))
+                time.sleep(0.03)
+                after_each()
+            return [future.result(PATIENCE_S) for future in futures]
+
+        rounds = [[9, 9, 9], [9, 9, 9], [9, 9], [9, 9], [9, 9, 9], [9, 5, 9], [1 << 16] * 3]
+        for turn, sizes in enumerate(rounds):
+            arrays = [np.full(n, 10 * turn + row, "int32") for row, n in enumerate(sizes)]
+            for array, reply in zip(arrays, call_in_turn(arrays), strict=True):
+                assert_same(reply["small"], array[:3] + 1)
+                assert_same(reply["whole"], array + 1)
+
+        shared[:] = 0
+        replies = call_in_turn([shared] * 3, lambda: np.add(shared, 1, out=shared))
+        assert [reply["whole"][-1] for reply in replies] == [1, 2, 3]

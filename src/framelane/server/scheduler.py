@@ -3,12 +3,15 @@
 import collections
 import threading
 import time
+from collections.abc import Callable
 
 from framelane import _native
 from framelane.server.caller import Caller
 from framelane.server.request import Request
 
 _LONGEST_PATIENCE_NS = 10_000_000
+
+Anticipate = Callable[[list[Request]], None]  # Gets the likely start of a batch that is filling.
 
 
 class Scheduler:
@@ -35,7 +38,7 @@ class Scheduler:
             quick = [r.caller for r in batch if r.caller.turnaround_ns < patience_ns]
             self._returning.extend([(caller, now_ns + patience_ns) for caller in quick])
 
-    def next_batch(self, worker: object) -> list[Request]:
+    def next_batch(self, worker: object, anticipate: Anticipate) -> list[Request]:
         """Empty once the server is stopping."""
         self._idle.add(worker)
         with self._turn:
@@ -45,7 +48,7 @@ class Scheduler:
                 self._collect(None)
             if self._limit == 1:
                 return [] if self.is_stopping else [self._take_one()]
-            self._let_batch_fill()
+            self._let_batch_fill(anticipate)
             return [] if self.is_stopping else self._take()
 
     def full_batch(self) -> list[Request]:
@@ -86,7 +89,7 @@ class Scheduler:
     def _next(self) -> Request:
         return next(iter(self._queues.values()))[0]
 
-    def _let_batch_fill(self) -> None:
+    def _let_batch_fill(self, anticipate: Anticipate) -> None:
         """By default, wait only for clients that were just answered and tend to call right back.
 
         Otherwise they would split into groups that run in turn, each paying for a whole batch.
@@ -99,7 +102,11 @@ class Scheduler:
                 until_ns = self._last_return_ns()
             if (left_ns := until_ns - time.monotonic_ns()) <= 0:
                 return
-            self._collect(left_ns / 1e9)
+            queued = self.queued
+            self._collect(0)
+            if self.queued == queued:  # There is time to spare.
+                anticipate([queue[0] for queue in self._queues.values()])
+                self._collect(left_ns / 1e9)
 
     def _last_return_ns(self) -> int:
         """By when the clients that are still expected should be back. Those answered last are."""

@@ -48,7 +48,7 @@ class Worker:
 
     def _serve_next(self) -> None:
         (batch, inputs), self._ahead = self._ahead, ([], None)
-        batch = batch or self._scheduler.next_batch(self)
+        batch = batch or self._scheduler.next_batch(self, self._backend.anticipate)
         if not batch:
             return
         start_ns = time.monotonic_ns()

@@ -17,6 +17,9 @@ class Backend(Protocol):
 
     copies_asynchronously: bool
 
+    def anticipate(self, requests: Sequence[Request]) -> None:
+        """While a batch fills. It will probably begin with these, so their copies may start."""
+
     def stage(self, requests: Sequence[Request], batched: bool) -> Pending[list[Any]]:
         """Start making the function's inputs: one array for each of the layout's.
 

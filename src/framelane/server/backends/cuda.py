@@ -39,6 +39,7 @@ class CudaBackend:
         self._library = library
         self._last_shape: _BatchShape | None = None
         self._spare: _Inputs | None = None
+        self._early: list[Request] = []  # Those whose rows are on their way into the spare.
         cuda = self._cuda = api()
         check(cuda.cuCtxSetCurrent(gpu.context))  # For good: the thread is the worker's.
         self._stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -47,14 +48,23 @@ class CudaBackend:
         self._make_current(int(self._stream))
         gpu.synchronize()  # The model's weights may still be on their way, on another stream.
 
+    def anticipate(self, requests: Sequence[Request]) -> None:
+        if (spare := self._spare) is None:
+            return
+        specs, (rows,) = spare.shape
+        done = self._take_early(requests)
+        if len(requests) <= rows and all(r.layout.specs == specs for r in requests[done:]):
+            with contextlib.suppress(Exception):  # It fails again in `stage`, where it is reported.
+                self._upload(requests, done, spare)
+                self._early = list(requests)
+
     def stage(self, requests: Sequence[Request], batched: bool) -> Pending[list[Any]]:
         self._last_shape = shape = requests[0].layout.specs, (len(requests),) if batched else ()
-        spare, self._spare = self._spare, None
-        inputs = spare if spare is not None and spare.shape == shape else self._allocate(shape)
+        spare, self._spare, done = self._spare, None, self._take_early(requests)
         # Both are freed on the worker's stream, so they are kept until that follows the GPU's own.
         try:
-            for index, (offset, size) in enumerate(inputs.first_rows):
-                self._upload(requests, index, inputs.lease, offset, size)
+            inputs = spare if spare is not None and spare.shape == shape else self._allocate(shape)
+            self._upload(requests, done if inputs is spare else 0, inputs)
         except BaseException:
             self._cuda.cuStreamSynchronize(self._gpu.own_stream)
             raise
@@ -107,7 +117,8 @@ class CudaBackend:
 
     def close(self) -> None:
         """The stream stays, since arrays that the function kept are freed behind it."""
-        self._spare = None
+        self._cuda.cuStreamSynchronize(self._gpu.own_stream)
+        self._spare, self._early = None, []
         self._cuda.cuEventDestroy(self._uploaded)
         self._cuda.cuEventDestroy(self._computed)
 
@@ -121,7 +132,17 @@ class CudaBackend:
         first_rows = [(at, spec.nbytes) for at, spec in zip(layout.offsets, specs, strict=True)]
         return _Inputs(shape, lease, arrays, first_rows)
 
-    def _upload(
+    def _take_early(self, requests: Sequence[Request]) -> int:
+        """How many of the first requests are in the spare already."""
+        early, self._early = self._early, []
+        return len(early) if requests[: len(early)] == early else 0
+
+    def _upload(self, requests: Sequence[Request], first_row: int, inputs: _Inputs) -> None:
+        for index, (offset, size) in enumerate(inputs.first_rows):
+            start = offset + first_row * size
+            self._upload_array(requests[first_row:], index, inputs.lease, start, size)
+
+    def _upload_array(
         self, requests: Sequence[Request], index: int, lease: _native.Lease, offset: int, size: int
     ) -> None:
         targets, addresses, base, gpu = [], [], lease.address, self._gpu

@@ -28,6 +28,9 @@ class HostBackend:
         if torch is not None:
             torch.set_grad_enabled(False)
 
+    def anticipate(self, requests: Sequence[Request]) -> None:
+        """Its inputs are made once the batch is known."""
+
     def stage(self, requests: Sequence[Request], batched: bool) -> Pending[list[Any]]:
         if (size := len(requests) * requests[0].layout.nbytes) > _WORTH_CHECKING:
             require_headroom(size)  # A client's block may be huge and cost it nothing.

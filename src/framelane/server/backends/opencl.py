@@ -27,6 +27,9 @@ class OpenClBackend:
         self._cl = api()
         self._queue = self._cl.CommandQueue(uploader.context)
 
+    def anticipate(self, requests: Sequence[Request]) -> None:
+        """Its inputs are made once the batch is known."""
+
     def stage(self, requests: Sequence[Request], batched: bool) -> Pending[list[Any]]:
         indices = range(len(requests[0].layout.specs))
         try:
