@@ -18,9 +18,9 @@ constexpr int kSuccess = 0, kNotReady = 600;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureModeRelaxed = 2;
 
-// A hop between two GPU contexts takes about 150 us. Longer work is checked in naps that grow with
-// its age, so that the added delay stays a small share of it.
-constexpr int64_t kPollNs = 400'000, kShortestNapNs = 20'000, kLongestNapNs = 1'000'000;
+// A hop between two GPU contexts takes about 150 us, and a 4K frame's DMA 700. Longer work is
+// checked in naps that grow with its age, so that the added delay stays a small share of it.
+constexpr int64_t kPollNs = 1'000'000, kLongestNapNs = 1'000'000;
 
 class CurrentContext {
  public:
@@ -108,7 +108,7 @@ class FenceWatcher {
     if (watched.empty()) {
       arrived_.wait(lock, has_arrivals);
     } else if (const int64_t age = now_ns() - watched.back().since_ns; age > kPollNs) {
-      const std::chrono::nanoseconds nap(std::clamp(age / 16, kShortestNapNs, kLongestNapNs));
+      const std::chrono::nanoseconds nap(std::min(age / 16, kLongestNapNs));
       arrived_.wait_for(lock, nap, has_arrivals);
     }
     watched.splice(watched.end(), arrivals_);

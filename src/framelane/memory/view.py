@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane.memory import transfer
 from framelane.memory.cuda import streams
+from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.device import device_name
 from framelane.memory.layout import ArraySpec, Layout
 from framelane.memory.region import DLPACK_HOST
+from framelane.memory.source import GpuSource
 
 
 def array_at(lease: _native.Lease, layout: Layout, index: int, *, writable: bool) -> Any:
@@ -138,6 +140,16 @@ class View:
 
     def __repr__(self) -> str:
         return f"<View {self.shape} {self.dtype} on {self.device}>"
+
+    def _as_gpu_source(self, stream: object) -> GpuSource | None:
+        """Spares `write` the way through DLPack."""
+        if (gpu := self._lease.region.gpu) is None:
+            return None
+        element, shape = self._spec.element, self._spec.shape
+        on = streams.as_stream(streams.DEFAULT if stream is None else stream)
+        streams.use(self._lease, gpu, on)
+        array = StridedArray.of(self._address, element.itemsize, shape, None)
+        return GpuSource(element, shape, array, gpu, on, self)
 
     @property
     def _spec(self) -> ArraySpec:
