@@ -111,16 +111,25 @@ class QueueServer(Setup):
 
 
 class FramelaneServer(Setup):
+    stream: int | None = None
+
     def serve(self) -> None:
         model = Model(batch_sizes_for(self.clients))
-        with fl.Server("resnet", model, device="cuda", max_batch=self.clients) as server:
+        options = {"max_batch": self.clients, "stream": self.stream}
+        with fl.Server("resnet", model, device="cuda", **options) as server:
             server.serve_forever()
 
     def connect(self, number: int) -> Call:
         return fl.Client("resnet").call
 
 
-class PollingClients(FramelaneServer):
+class OnDefaultStream(FramelaneServer):
+    """Where the model was warmed up, and where every other set-up runs it."""
+
+    stream = 0
+
+
+class PollingClients(OnDefaultStream):
     """Each takes a core, as a client does that waits on a CUDA context of its own."""
 
     def connect(self, number: int) -> Call:
@@ -150,9 +159,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FRAMELANE_DIR"] = folder
         for clients in options.clients:
-            setups = {"ceiling: one process": Ceiling, "framelane": FramelaneServer}
-            if clients < len(os.sched_getaffinity(0)):
-                setups["framelane, clients polling"] = PollingClients
+            setups = {
+                "ceiling: one process": Ceiling,
+                "framelane": FramelaneServer,
+                "framelane, on the default stream": OnDefaultStream,
+            }
+            if 1 < clients < len(os.sched_getaffinity(0)):
+                setups["the same, clients polling"] = PollingClients
             if not options.no_peers:
                 setups["batching over multiprocessing.Queue"] = QueueServer
             if not options.no_peers and clients == 12:

@@ -69,6 +69,28 @@ def call_with_gpu_memory(parent):
         assert_same(view, values)
 
 
+def serve_on_given_streams(parent):
+    import cupy
+    import torch
+
+    def slowly_add_one(x, handle):
+        stream = cupy.cuda.get_current_stream()
+        assert stream.ptr == torch.cuda.current_stream().cuda_stream == handle
+        occupy(stream, 20)
+        return x + 1
+
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        options = {"device": "cuda", "with_meta": True, "stream": stream}
+        with fl.Server("detect", slowly_add_one, **options), fl.Client("detect") as client:
+            for value in range(3):
+                reply = client.call(number(value), meta=stream.cuda_stream, timeout=PATIENCE_S)
+                assert_same(reply, number(value) + 1)
+
+
+def test_a_given_stream_is_the_workers(spawn):
+    spawn(serve_on_given_streams).result()
+
+
 def test_gpu_memory_goes_by_reference(spawn):
     server = Served(spawn, device="cuda")
     with fl.Client("model") as client:

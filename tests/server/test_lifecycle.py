@@ -57,7 +57,14 @@ def test_a_worker_that_cannot_start_stops_the_others(spawn):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_batch": 0}, {"max_wait_us": 5}, {"workers": -1}, {"device": []}, {"arrays": "cupy"}],
+    [
+        {"max_batch": 0},
+        {"max_wait_us": 5},
+        {"workers": -1},
+        {"device": []},
+        {"arrays": "cupy"},
+        {"stream": 0},
+    ],
 )
 def test_wrong_arguments_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -43,6 +43,7 @@ class Server:
             memory.
         with_meta: whether `fn` also gets the call's meta, or with `max_batch` a list of them.
         group: the name or id of a Unix group whose members may call too.
+        stream: a CUDA stream for the only worker, in place of one of its own.
 
     Raises:
         NameInUse: a live process has this address.
@@ -62,6 +63,7 @@ class Server:
         copy: bool = True,
         with_meta: bool = False,
         group: str | int | None = None,
+        stream: Any = None,
     ) -> None:
         self._address, gid = parse_address(address), resolve_group(group)
         if not callable(fn):
@@ -75,7 +77,9 @@ class Server:
         devices = list(device) if isinstance(device, list | tuple) else [device]
         if not devices:
             raise ValueError("device is an empty list")
-        choices = choose(devices, arrays, fn, copy=copy)
+        if stream is not None and (workers != 1 or [str(d)[:4] for d in devices] != ["cuda"]):
+            raise ValueError("stream is for one worker on one CUDA device")
+        choices = choose(devices, arrays, fn, stream, copy=copy)
         count = max(workers or len(os.sched_getaffinity(0)), len(choices))
 
         with naming_limits():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from framelane.errors import DeviceError
+from framelane.memory.cuda.streams import as_stream
 from framelane.memory.device import device_name, resolve_device
 from framelane.memory.opencl import driver as opencl
 from framelane.memory.opencl.zones import Uploader
@@ -25,12 +26,12 @@ class Choice(NamedTuple):
 
 
 def choose(
-    devices: Sequence[object], arrays: str | None, function: object, *, copy: bool
+    devices: Sequence[object], arrays: str | None, function: object, stream: object, *, copy: bool
 ) -> list[Choice]:
     ordinals = [_opencl_ordinal(device) for device in devices]
     on_opencl = _choose_opencl({n for n in ordinals if n is not None}, arrays)
     return [
-        _choose(device, arrays, function, copy) if ordinal is None else on_opencl[ordinal]
+        _choose(device, arrays, function, stream, copy) if ordinal is None else on_opencl[ordinal]
         for device, ordinal in zip(devices, ordinals, strict=True)
     ]
 
@@ -59,7 +60,9 @@ def _choose_opencl(ordinals: set[int], arrays: str | None) -> dict[int, Choice]:
     return choices
 
 
-def _choose(device: object, arrays: str | None, function: object, copy: bool) -> Choice:
+def _choose(
+    device: object, arrays: str | None, function: object, stream: object, copy: bool
+) -> Choice:
     gpu = resolve_device(device)
     if gpu is None:
         torch = sys.modules.get("torch")
@@ -67,7 +70,8 @@ def _choose(device: object, arrays: str | None, function: object, copy: bool) ->
         library = _library(device, arrays or default, ("numpy", "torch", "dlpack"))
         return Choice("cpu", functools.partial(HostBackend, library, copy=copy))
     library = _library(device, arrays or "torch", ("torch", "cupy", "dlpack"))
-    return Choice(device_name(gpu), functools.partial(CudaBackend, gpu, library))
+    given = None if stream is None else as_stream(stream)
+    return Choice(device_name(gpu), functools.partial(CudaBackend, gpu, library, given))
 
 
 def _library(device: object, arrays: str, allowed: tuple[str, ...]) -> Any:

@@ -10,7 +10,7 @@ from framelane.errors import DeviceError, LimitExceeded
 from framelane.memory import transfer
 from framelane.memory.cuda import copies, scratch
 from framelane.memory.cuda.driver import CudaError, Gpu, api, check
-from framelane.memory.cuda.streams import Stream
+from framelane.memory.cuda.streams import DEFAULT, Stream
 from framelane.memory.layout import ALIGNMENT, ArraySpec, layout_of, round_up
 from framelane.memory.source import GpuSource, HostSource, describe
 from framelane.memory.view import View
@@ -18,6 +18,9 @@ from framelane.server.backends.base import Divide, Pending
 from framelane.server.request import Request
 
 _WORTH_PINNING = 32 << 10  # The driver carries anything smaller within the command itself.
+
+# Kept for good, since arrays that a function kept are freed behind its stream.
+_given_streams: list[Stream] = []
 
 _BatchShape = tuple[tuple[ArraySpec, ...], tuple[int, ...]]  # A request's, and the axis before it.
 
@@ -34,7 +37,7 @@ class CudaBackend:
 
     copies_asynchronously = True
 
-    def __init__(self, gpu: Gpu, library: Any) -> None:
+    def __init__(self, gpu: Gpu, library: Any, stream: Stream | None) -> None:
         self._gpu = gpu
         self._library = library
         self._last_shape: _BatchShape | None = None
@@ -42,7 +45,11 @@ class CudaBackend:
         self._early: list[Request] = []  # Those whose rows are on their way into the spare.
         cuda = self._cuda = api()
         check(cuda.cuCtxSetCurrent(gpu.context))  # For good: the thread is the worker's.
-        self._stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        if stream is None:
+            self._stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        else:
+            self._stream = cuda.CUstream(stream.handle)
+            _given_streams.append(stream)
         untimed = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self._uploaded, self._computed = (check(cuda.cuEventCreate(untimed)) for _ in range(2))
         self._make_current(int(self._stream))
@@ -170,10 +177,13 @@ class CudaBackend:
         if torch is not None and (torch is self._library or torch.cuda.is_available()):
             if not torch.cuda.is_available():
                 raise DeviceError('this torch was built without CUDA. Pass another arrays="...".')
-            torch.cuda.set_stream(torch.cuda.ExternalStream(stream, self._gpu.ordinal))
+            torch.cuda.set_device(self._gpu.ordinal)
+            if stream != DEFAULT:  # On which a new thread starts.
+                torch.cuda.set_stream(torch.cuda.ExternalStream(stream, self._gpu.ordinal))
             torch.set_grad_enabled(False)
         if cupy is not None:
             cupy.cuda.Device(self._gpu.ordinal).use()
+        if cupy is not None and stream != DEFAULT:
             if hasattr(cupy.cuda.Stream, "from_external"):
                 current = cupy.cuda.Stream.from_external(Stream(stream))
             else:  # Before CuPy 14, which deprecates this.
