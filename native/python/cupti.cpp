@@ -113,13 +113,20 @@ EXPORTED void framelane_cupti_reset() {
 
 EXPORTED int framelane_cupti_fatal_error() { return fatal_error; }
 
+// CUPTI's functions take up to four words, in registers, and return a status.
+struct Call {
+  int (*function)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+  uintptr_t words[4];
+
+  int make() const { return function(words[0], words[1], words[2], words[3]); }
+};
+
 // Makes the calls, up to the first that fails, while no other thread launches anything. Returns how
 // many succeeded. Call it without the GIL.
-EXPORTED int framelane_cupti_call_alone(int count, int (*const* functions)(void*),
-                                        void* const* arguments, int* status) {
+EXPORTED int framelane_cupti_call_alone(const Call* calls, int count, int* status) {
   int done = 0;
   gate.keep_closed_for([&] {
-    while (done < count && (*status = functions[done](arguments[done])) == 0) ++done;
+    while (done < count && (*status = calls[done].make()) == 0) ++done;
   });
   return done;
 }

@@ -24,7 +24,7 @@ from framelane.profile.cupti import abi, library
 from framelane.profile.cupti.availability import lacks_rights
 from framelane.profile.cupti.buffer import CAPACITY, MAX_EXACT_ROWS, SampleBuffer, stall_names
 from framelane.profile.cupti.gpu import HARDWARE_BUFFER_BYTES, configuration, period_exponent
-from framelane.profile.cupti.subscriber import kept_cubins, launching_calls
+from framelane.profile.cupti.subscriber import call_alone, kept_cubins, launching_calls
 from framelane.profile.cupti.symbols import NOWHERE, SourceLines, demangle
 from framelane.profile.records import PcCount
 
@@ -298,6 +298,24 @@ def test_every_way_to_launch_passes_the_gate(wheel, spawn):
     assert not names & {b"cuStreamSynchronize", b"cuEventQuery", b"cuCtxGetCurrent"}
 
 
+def call_until_one_fails(parent, path):
+    version, name = ctypes.c_uint32(), ctypes.c_char_p()
+    calls = [
+        ("cuptiGetResultString", (abi.Error.HARDWARE_BUSY, ctypes.addressof(name))),
+        ("cuptiGetCubinCrc", [abi.GetCubinCrcParams()]),
+        ("cuptiGetResultString", (0, ctypes.addressof(name))),
+    ]
+    with pytest.raises(fl.DeviceError, match="cuptiGetCubinCrc"):
+        call_alone(library.load(path), calls, ("cuptiGetVersion", [ctypes.addressof(version)]))
+    return name.value, version.value
+
+
+def test_calls_stop_at_a_failure_and_are_undone(wheel, spawn):
+    name, version = spawn(call_until_one_fails, wheel).result()
+    assert name == b"CUPTI_ERROR_HARDWARE_BUSY"
+    assert version >= abi.OLDEST_VERSION
+
+
 def switch_between_launches(parent):
     """Returns the order in which a launch under way, the switch and a later launch happen."""
     core, order, switching = ctypes.CDLL(_native.__file__), [], threading.Event()
@@ -320,8 +338,8 @@ def switch_between_launches(parent):
         threads.submit(launch, "earlier", 0.2)
         threads.submit(lambda: switching.wait(20) and launch("later", 0))
         eventually(lambda: order)
-        functions = (ctypes.c_void_p * 1)(ctypes.cast(switch, ctypes.c_void_p))
-        assert core.framelane_cupti_call_alone(1, functions, functions, (ctypes.c_int * 1)()) == 1
+        call = (ctypes.c_void_p * 5)(ctypes.cast(switch, ctypes.c_void_p))
+        assert core.framelane_cupti_call_alone(call, 1, (ctypes.c_int * 1)()) == 1
     return order
 
 

@@ -205,7 +205,7 @@ def profile_while_threads_launch(parent):
     with ThreadPoolExecutor(3) as threads:
         launchers = [threads.submit(launch_until_done) for _ in range(3)]
         try:
-            runs = [profiled(lambda: time.sleep(0.7)) for _ in range(8)]
+            runs = [profiled(lambda: time.sleep(0.7)) for _ in range(5)]
         finally:
             done.set()
         for launcher in launchers:

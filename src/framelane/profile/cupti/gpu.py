@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import addressof, byref
 from typing import Any
 
@@ -19,12 +19,11 @@ HARDWARE_BUFFER_BYTES = 128 << 20
 # CUPTI takes up to 31, but its manual warns that a long period may give no samples at all.
 _MAX_PERIOD_EXPONENT = 20
 _MAX_READS = 8  # Of the buffer in one go. CUPTI keeps the rest for the next.
+_MAX_COUNTERS, _MAX_NAMES = 128, 1024  # Room in a record, and in the list. Hopper has 40.
 _PARAMETERS: dict[str, type[ctypes.Structure]] = {
     "Enable": abi.PCSamplingEnableParams,
     "Disable": abi.PCSamplingDisableParams,
-    "GetData": abi.PCSamplingGetDataParams,
     "GetNumStallReasons": abi.PCSamplingGetNumStallReasonsParams,
-    "GetStallReasons": abi.PCSamplingGetStallReasonsParams,
     "SetConfigurationAttribute": abi.PCSamplingConfigurationInfoParams,
 }
 
@@ -52,9 +51,9 @@ def configuration(
 
 
 @functools.cache
-def _buffers(device: int, counters: int) -> tuple[SampleBuffer, SampleBuffer]:
+def _buffers(device: int) -> tuple[SampleBuffer, SampleBuffer]:
     """Never freed: CUPTI writes the first when the context ends, which may be after Python has."""
-    buffers = SampleBuffer(counters), SampleBuffer(counters)
+    buffers = SampleBuffer(_MAX_COUNTERS), SampleBuffer(_MAX_COUNTERS)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffers))
     return buffers
 
@@ -74,26 +73,55 @@ class SampledGpu:
         self._lines = lines
         self._deliver = deliver
 
-    def enable(self, interval_us: float) -> None:
+    def enable(self, interval_us: float, then: Sequence[Call]) -> None:
+        """In one go with `then`, since the first launch starts the sampling as it is then set."""
+        indexes = self._indexes = (ctypes.c_uint32 * _MAX_NAMES)()
+        names = (ctypes.c_char * abi.STALL_REASON_STRING_SIZE * _MAX_NAMES)()
+        pointers = (ctypes.c_void_p * _MAX_NAMES)(*map(addressof, names))
+        self._held, self._fetched = _buffers(self.context.device)
+        self._held.clear()
+        period = period_exponent(interval_us, driver.clock_khz(self.context.device))
+        infos = configuration(indexes, self._held, period)
+        listing = abi.PCSamplingGetStallReasonsParams(
+            ctx=self.context.handle,
+            stallReasonIndex=addressof(indexes),
+            stallReasons=addressof(pointers),
+        )
+        # The counters are known only once enabled, so CUPTI puts their number where it is needed.
+        counts = [
+            addressof(listing) + abi.PCSamplingGetStallReasonsParams.numStallReasons.offset,
+            addressof(infos[0].attributeData.stallReasonData),
+        ]
+        calls = [
+            self._call("Enable"),
+            *(self._call("GetNumStallReasons", numStallReasons=count) for count in counts),
+            ("cuptiPCSamplingGetStallReasons", [listing]),
+            self._call(
+                "SetConfigurationAttribute",
+                numAttributes=len(infos),
+                pPCSamplingConfigurationInfo=addressof(infos),
+            ),
+        ]
         with self.context.current():
-            count = self._count_counters()
-            self._stalls = stall_names(self._start(count, interval_us)) if count else {}
-            if count and not self._stalls:
-                call_alone(self._cupti, [self._request("Disable")])
-        if not self._stalls:
-            raise DeviceError(
-                f"CUPTI knows no stall reasons for this GPU. Check that {self._cupti.path} is new "
-                "enough for it, and that the process loads no other release of CUPTI."
-            )
+            call_alone(self._cupti, [*calls, *then], self._call("Disable"))
+            count = listing.numStallReasons
+            self._stalls = stall_names({indexes[i]: names[i].value.decode() for i in range(count)})
+            if not self._stalls or count > _MAX_COUNTERS:
+                call_alone(self._cupti, [self._call("Disable")])
+                raise DeviceError(
+                    f"CUPTI gave no usable stall reasons for this GPU. Check that "
+                    f"{self._cupti.path} is new enough for it, and that the process loads no other "
+                    "release of CUPTI."
+                )
 
     def read(self) -> None:
         """Fetches what CUPTI has put in its own buffer too. Does not wait for the GPU."""
         into = addressof(self._fetched.data)
+        request = abi.PCSamplingGetDataParams(ctx=self.context.handle, pcSamplingData=into)
         for _ in range(_MAX_READS):
             self._fetched.clear()
             with self.context.current():
-                name, request = self._request("GetData", pcSamplingData=into)
-                self._cupti.call(name, byref(request))
+                self._cupti.call("cuptiPCSamplingGetData", byref(request))
             self._decode(self._fetched, self._fetched.data.droppedSamples)
             if not self._fetched.data.totalNumPcs:
                 break
@@ -105,49 +133,13 @@ class SampledGpu:
                 self.read()
             finally:
                 with self.context.current():
-                    call_alone(self._cupti, [self._request("Disable")])
+                    call_alone(self._cupti, [self._call("Disable")])
         # Each instruction that found no room had at least one sample.
         self._decode(self._held, self._held.data.droppedSamples + self._held.data.remainingNumPcs)
-
-    def _count_counters(self) -> int:
-        count = ctypes.c_size_t()
-        self._enable_and(
-            self._request("GetNumStallReasons", numStallReasons=addressof(count)),
-            self._request("Disable"),
-        )
-        return count.value
-
-    def _start(self, count: int, interval_us: float) -> dict[int, str]:
-        """Returns the counters' names."""
-        indexes = self._indexes = (ctypes.c_uint32 * count)()
-        names = [ctypes.create_string_buffer(abi.STALL_REASON_STRING_SIZE) for _ in indexes]
-        pointers = (ctypes.c_void_p * count)(*map(addressof, names))
-        self._held, self._fetched = _buffers(self.context.device, count)
-        self._held.clear()
-        period = period_exponent(interval_us, driver.clock_khz(self.context.device))
-        infos = configuration(indexes, self._held, period)
-        self._enable_and(
-            self._request(
-                "GetStallReasons",
-                numStallReasons=count,
-                stallReasonIndex=addressof(indexes),
-                stallReasons=addressof(pointers),
-            ),
-            self._request(
-                "SetConfigurationAttribute",
-                numAttributes=len(infos),
-                pPCSamplingConfigurationInfo=addressof(infos),
-            ),
-        )
-        return {index: name.value.decode() for index, name in zip(indexes, names, strict=True)}
-
-    def _enable_and(self, *calls: Call) -> None:
-        """In one go, since the first launch after enabling starts the sampling, as it is set."""
-        call_alone(self._cupti, [self._request("Enable"), *calls], self._request("Disable"))
 
     def _decode(self, buffer: SampleBuffer, lost: int) -> None:
         self._lines.catch_up()
         self._deliver(buffer.decode(self._stalls, self._lines.find), lost)
 
-    def _request(self, verb: str, **fields: Any) -> Call:
-        return f"cuptiPCSampling{verb}", _PARAMETERS[verb](ctx=self.context.handle, **fields)
+    def _call(self, verb: str, **fields: Any) -> Call:
+        return f"cuptiPCSampling{verb}", [_PARAMETERS[verb](ctx=self.context.handle, **fields)]

@@ -6,7 +6,7 @@ import time
 from framelane.errors import DeviceError
 from framelane.profile.cupti import driver, library
 from framelane.profile.cupti.gpu import SampledGpu
-from framelane.profile.cupti.subscriber import Subscriber
+from framelane.profile.cupti.subscriber import Call, Subscriber
 from framelane.profile.cupti.symbols import SourceLines
 from framelane.profile.records import PcCount
 
@@ -23,15 +23,16 @@ class Session:
         self._counts: list[PcCount] = []
         self._lost = 0
         self._next_read = time.monotonic() + _READ_EVERY_S
-        self._subscriber = Subscriber(self._cupti)
+        self._subscriber: Subscriber | None = None
 
     def poll(self, devices: list[int]) -> None:
-        self._check()
-        for device in devices:
-            if device in self._gpus and self._gpus[device].context.was_reset():
-                self._remove(device)
-            if device not in self._gpus and driver.has_context(device):
-                self._add(device)
+        if self._subscriber is not None:
+            self._check(self._subscriber)
+        in_use = list(filter(driver.has_context, devices))
+        if in_use != list(self._gpus) or any(g.context.was_reset() for g in self._gpus.values()):
+            # From scratch, or the modules that a new context has already run would get no samples.
+            self.close()
+            self._open(in_use)
         if time.monotonic() >= self._next_read:
             self._next_read = time.monotonic() + _READ_EVERY_S
             for gpu in self._gpus.values():
@@ -43,25 +44,35 @@ class Session:
         return taken
 
     def close(self) -> None:
+        subscriber, self._subscriber = self._subscriber, None
+        if subscriber is None:
+            return
         with contextlib.ExitStack() as steps:
-            steps.callback(self._check)
-            steps.callback(self._subscriber.close)
+            steps.callback(self._check, subscriber)
+            steps.callback(subscriber.close)
             for device in self._gpus:
-                steps.callback(self._remove, device)
+                steps.callback(self._remove, device, subscriber)
 
-    def _add(self, device: int) -> None:
+    def _open(self, devices: list[int]) -> None:
+        if devices:
+            subscriber = self._subscriber = Subscriber(self._cupti)
+            for device in devices[:-1]:
+                self._add(device, [])
+            self._add(devices[-1], subscriber.calls_that_watch_modules())
+
+    def _add(self, device: int, then: list[Call]) -> None:
         gpu = SampledGpu(self._cupti, driver.Context(device), self._lines, self._receive)
         try:
-            gpu.enable(self._interval_us)
+            gpu.enable(self._interval_us, then)
         except DeviceError:
             gpu.context.release()
             raise
         self._gpus[device] = gpu
 
-    def _remove(self, device: int) -> None:
+    def _remove(self, device: int, subscriber: Subscriber) -> None:
         gpu = self._gpus.pop(device)
         try:
-            if not self._subscriber.fatal_error():
+            if not subscriber.fatal_error():
                 gpu.finish()
         finally:
             gpu.context.release()
@@ -70,6 +81,6 @@ class Session:
         self._counts += counts
         self._lost += lost
 
-    def _check(self) -> None:
-        if status := self._subscriber.fatal_error():
+    def _check(self, subscriber: Subscriber) -> None:
+        if status := subscriber.fatal_error():
             raise self._cupti.error(status, "at a kernel's launch")

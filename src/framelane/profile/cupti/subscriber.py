@@ -11,13 +11,8 @@ from framelane.errors import DeviceError
 from framelane.profile.cupti import abi
 from framelane.profile.cupti.library import Cupti
 
-Call = tuple[str, ctypes.Structure]  # One of CUPTI's functions, and its parameters.
+Call = tuple[str, Sequence[int | ctypes.Structure]]  # A function of CUPTI, and its arguments.
 
-_CALLBACKS = (
-    (abi.CB_DOMAIN_RESOURCE, abi.CBID_RESOURCE_MODULE_LOADED),
-    (abi.CB_DOMAIN_RESOURCE, abi.CBID_RESOURCE_MODULE_PROFILED),
-    (abi.CB_DOMAIN_STATE, abi.CBID_STATE_FATAL_ERROR),
-)
 # Copies and the loading of code may launch kernels of the driver's own.
 _MAY_LAUNCH = re.compile(rb"Launch|Memcpy|Memset|^cuModule|^cuLibrary")
 _MAX_DRIVER_CALLS = 2048
@@ -51,12 +46,11 @@ def call_alone(cupti: Cupti, calls: Sequence[Call], undo: Call | None = None) ->
 
     `undo` takes back the first, if a later one fails.
     """
-    pointers, status = ctypes.c_void_p * len(calls), ctypes.c_int()
-    functions = pointers(*(ctypes.cast(cupti.api[name], ctypes.c_void_p) for name, _ in calls))
-    arguments = pointers(*(ctypes.addressof(request) for _, request in calls))
-    done = _core_without_gil.framelane_cupti_call_alone(
-        len(calls), functions, arguments, ctypes.byref(status)
-    )
+    table, status = (ctypes.c_size_t * 5 * len(calls))(), ctypes.c_int()
+    for row, (name, arguments) in zip(table, calls, strict=True):
+        words = [a if isinstance(a, int) else ctypes.addressof(a) for a in arguments]
+        row[: 1 + len(words)] = [ctypes.cast(cupti.api[name], ctypes.c_void_p).value, *words]
+    done = _core_without_gil.framelane_cupti_call_alone(table, len(calls), ctypes.byref(status))
     if done < len(calls):
         if done and undo:
             with contextlib.suppress(DeviceError):
@@ -72,10 +66,17 @@ class Subscriber:
         callback = _core.framelane_cupti_callback
         cupti.call("cuptiSubscribe", ctypes.byref(self._handle), callback, None)
         launches = [(abi.CB_DOMAIN_DRIVER_API, number) for number in launching_calls(cupti)]
-        for domain, event in (*_CALLBACKS, *launches):
+        for domain, event in ((abi.CB_DOMAIN_STATE, abi.CBID_STATE_FATAL_ERROR), *launches):
             if status := cupti.quick.cuptiEnableCallback(1, self._handle, domain, event):
                 self.close()
                 raise cupti.error(status, "cuptiEnableCallback")
+
+    def calls_that_watch_modules(self) -> list[Call]:
+        """To follow the enabling. A module that ran while watched, before that, gets no samples."""
+        return [
+            ("cuptiEnableCallback", (1, self._handle.value or 0, abi.CB_DOMAIN_RESOURCE, event))
+            for event in (abi.CBID_RESOURCE_MODULE_LOADED, abi.CBID_RESOURCE_MODULE_PROFILED)
+        ]
 
     def fatal_error(self) -> int:
         """CUPTI may find a lack of rights only at a kernel's launch, and then shuts itself down."""
