@@ -137,6 +137,12 @@ def test_gpu_samples_add_up_by_kernel_line_instruction_and_reason():
     assert rows("Stall reasons", gpu)[1] == "30.0% 30 long_scoreboard"
 
 
+def test_the_sum_of_cold_instructions_counts_for_its_kernel_but_is_no_instruction():
+    pcs = [PcCount("gemm", None, "", "", None, "", 80), PcCount("gemm", 16, "", "", None, "", 20)]
+    assert rows("Kernels", chunk(1, pcs=pcs)) == ["100.0% 100 gemm"]
+    assert rows("Instructions", chunk(1, pcs=pcs)) == ["20.0% 20 gemm+0x10"]
+
+
 def test_a_kernel_ranks_by_what_its_process_costs():
     pcs = [PcCount("gemm", 0, "", "", None, "selected", 10)]
     busy = chunk(5, pcs=pcs, batches=batches(5, every=10, queue=12, compute=9))

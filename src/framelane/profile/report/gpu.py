@@ -51,6 +51,8 @@ def source_line(pc: PcCount) -> str:
 
 def instruction(pc: PcCount) -> str:
     """With no offset, only its source line tells an instruction from its like."""
+    if pc.offset is None and not pc.instruction:  # The sum of a kernel's colder instructions.
+        return ""
     place = pc.kernel if pc.offset is None else f"{pc.kernel}+{pc.offset:#x}"
     line = source_line(pc).rpartition("/")[2]
     name = " in ".join(filter(None, [pc.instruction, place]))
