@@ -20,7 +20,7 @@ namespace {
 
 constexpr size_t kChunk = 256 << 10;
 constexpr size_t kBytesPerThread = 1 << 20;  // Less does not repay waking a thread.
-constexpr size_t kMaxThreads = 8;            // More add nothing once the memory bus is full.
+constexpr size_t kMaxThreads = 8;  // Leaves a large machine's other cores to the pipeline.
 
 using Copier = void (*)(char* to, const char* from, size_t size);
 
