@@ -124,7 +124,8 @@ def test_a_signal_reaches_the_command_and_the_profile_is_saved(tmp_path, trace):
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 print(input(), flush=True)
-time.sleep(600)
+while True:  # Python handles a signal that comes just before a sleep only after it.
+    time.sleep(0.05)
 """
     with profiler("-o", trace, *script(tmp_path, source)) as process:
         print("its own input", file=process.stdin, flush=True)
