@@ -52,8 +52,9 @@ class FenceWatcher {
   void* take_event(void* context) {
     {
       std::lock_guard lock(mutex_);
-      const auto spare = std::find_if(spare_.begin(), spare_.end(),
-                                      [&](const Event& event) { return event.context == context; });
+      const auto spare = std::find_if(spare_.begin(), spare_.end(), [&](const Event& event) {
+        return event.stream.context == context;
+      });
       if (spare != spare_.end()) {
         std::swap(*spare, spare_.back());
         void* handle = spare_.back().handle;
@@ -98,6 +99,7 @@ class FenceWatcher {
       await_next_round(watched);
       std::lock_guard round(polling_);
       if (stopped_) return;
+      busy_.clear();
       watched.remove_if([this](Watched& entry) { return settle(entry); });
     }
   }
@@ -117,11 +119,17 @@ class FenceWatcher {
   bool settle(Watched& entry) {
     GpuFence& fence = entry.fence;
     for (; !fence.events_.empty(); fence.events_.pop_back()) {
-      const int status = driver().query_event(fence.events_.back().handle);
-      if (status == kNotReady) return false;
+      const Event& event = fence.events_.back();
+      // A stream's events end in order. Asking about later ones would delay the news of its first.
+      if (std::find(busy_.begin(), busy_.end(), event.stream) != busy_.end()) return false;
+      const int status = driver().query_event(event.handle);
+      if (status == kNotReady) {
+        busy_.push_back(event.stream);
+        return false;
+      }
       fence.failed_ |= status != kSuccess;
       std::lock_guard lock(mutex_);
-      spare_.push_back(fence.events_.back());
+      spare_.push_back(event);
     }
     entry.action(!fence.failed_);
     return true;
@@ -132,6 +140,7 @@ class FenceWatcher {
   std::condition_variable arrived_;
   std::list<Watched> arrivals_;
   std::vector<Event> spare_;
+  std::vector<GpuStream> busy_;  // Found so in this round.
   bool started_ = false;
   std::atomic<bool> stopped_{false};
 };
@@ -146,7 +155,7 @@ GpuFence::GpuFence(const std::vector<GpuStream>& streams) {
     if (status == kSuccess) continue;
     void* event = status == kNotReady ? watcher.take_event(stream.context) : nullptr;
     if (event && driver().record_event(event, stream.handle) == kSuccess) {
-      events_.push_back({stream.context, event});
+      events_.push_back({stream, event});
     } else {
       failed_ = true;
     }

@@ -34,7 +34,7 @@ class GpuFence {
   friend class FenceWatcher;
 
   struct Event {
-    void* context;
+    GpuStream stream;
     void* handle;
   };
 
