@@ -11,6 +11,7 @@ from cuda.bindings import driver
 
 from benchmarks.gpu_contenders import HEIGHT, WIDTH
 from benchmarks.harness import STOP, Contender
+from framelane.memory.cuda.driver import check
 
 LIBRARY = ctypes.util.find_library("EGL")
 PLATFORM_DEVICE, STREAM_FIFO_LENGTH, SUPPORT_REUSE, NONE = 0x313F, 0x31FC, 0x3335, 0x3038
@@ -22,11 +23,6 @@ def egl(name: str, result: Any, *arguments: Any) -> Any:
     value = ctypes.CFUNCTYPE(result)(find(name.encode()))(*arguments)
     assert value, f"{name} failed"
     return c_void_p(value) if result is c_void_p else value
-
-
-def cuda(result: tuple[Any, ...]) -> Any:
-    assert not result[0], result[0].name
-    return result[-1]
 
 
 class EglHandOff(Contender):
@@ -41,15 +37,15 @@ class EglHandOff(Contender):
         egl("eglQueryDevicesEXT", c_int, 1, byref(device), byref(c_int()))
         display = egl("eglGetPlatformDisplayEXT", c_void_p, PLATFORM_DEVICE, device, None)
         egl("eglInitialize", c_int, display, None, None)
-        cuda(driver.cuInit(0))
-        cuda(driver.cuCtxSetCurrent(cuda(driver.cuDevicePrimaryCtxRetain(0))))
-        self.stream = cuda(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        check(driver.cuInit(0))
+        check(driver.cuCtxSetCurrent(check(driver.cuDevicePrimaryCtxRetain(0))))
+        self.stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         if side == 0:
             _, [fd], _, _ = socket.recv_fds(peer, 1, 1)
             pipe = egl("eglCreateStreamFromFileDescriptorKHR", c_void_p, display, fd)
             peer.send(b".")
             peer.recv(1)  # The consumer has to connect first.
-            self.end = cuda(driver.cuEGLStreamProducerConnect(pipe.value, WIDTH, HEIGHT))
+            self.end = check(driver.cuEGLStreamProducerConnect(pipe.value, WIDTH, HEIGHT))
             self.frame = self.make_frame()
         else:
             settings = (c_int * 5)(STREAM_FIFO_LENGTH, 5, SUPPORT_REUSE, 0, NONE)
@@ -57,13 +53,13 @@ class EglHandOff(Contender):
             fd = egl("eglGetStreamFileDescriptorKHR", c_int, display, pipe)
             socket.send_fds(peer, [b"."], [fd])
             peer.recv(1)
-            self.end = cuda(driver.cuEGLStreamConsumerConnect(pipe.value))
+            self.end = check(driver.cuEGLStreamConsumerConnect(pipe.value))
             peer.send(b".")
 
     @staticmethod
     def make_frame() -> Any:
         frame = driver.CUeglFrame()
-        frame.frame.pPitch = [int(cuda(driver.cuMemAlloc(WIDTH * HEIGHT * 4))), 0, 0]
+        frame.frame.pPitch = [int(check(driver.cuMemAlloc(WIDTH * HEIGHT * 4))), 0, 0]
         frame.width, frame.height, frame.depth, frame.pitch = WIDTH, HEIGHT, 1, WIDTH * 4
         frame.planeCount, frame.numChannels = 1, 4
         frame.frameType = driver.CUeglFrameType.CU_EGL_FRAME_TYPE_PITCH
@@ -73,7 +69,7 @@ class EglHandOff(Contender):
 
     def send(self, value: int) -> None:
         self.sent[0] = value
-        cuda(driver.cuEGLStreamProducerPresentFrame(self.end, self.frame, self.stream))
+        check(driver.cuEGLStreamProducerPresentFrame(self.end, self.frame, self.stream))
 
     def receive(self) -> int:
         while driver.cuEGLStreamProducerReturnFrame(self.end, self.frame, self.stream)[0]:
@@ -85,8 +81,8 @@ class EglHandOff(Contender):
         while True:
             if driver.cuEGLStreamConsumerAcquireFrame(self.end, resource, self.stream, 16_000)[0]:
                 continue
-            cuda(driver.cuGraphicsResourceGetMappedEglFrame(resource, 0, 0))
+            check(driver.cuGraphicsResourceGetMappedEglFrame(resource, 0, 0))
             value = self.sent[16] = self.sent[0]
-            cuda(driver.cuEGLStreamConsumerReleaseFrame(self.end, resource, self.stream))
+            check(driver.cuEGLStreamConsumerReleaseFrame(self.end, resource, self.stream))
             if value == STOP:
                 return
