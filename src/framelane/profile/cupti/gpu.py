@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref
-from typing import Any
 
 from framelane.errors import DeviceError
 from framelane.profile.cupti import abi, driver
@@ -20,12 +19,6 @@ HARDWARE_BUFFER_BYTES = 128 << 20
 _MAX_PERIOD_EXPONENT = 20
 _MAX_READS = 8  # Of the buffer in one go. CUPTI keeps the rest for the next.
 _MAX_COUNTERS, _MAX_NAMES = 128, 1024  # Room in a record, and in the list. Hopper has 40.
-_PARAMETERS: dict[str, type[ctypes.Structure]] = {
-    "Enable": abi.PCSamplingEnableParams,
-    "Disable": abi.PCSamplingDisableParams,
-    "GetNumStallReasons": abi.PCSamplingGetNumStallReasonsParams,
-    "SetConfigurationAttribute": abi.PCSamplingConfigurationInfoParams,
-}
 
 
 def period_exponent(interval_us: float, clock_khz: int) -> int:
@@ -72,6 +65,7 @@ class SampledGpu:
         self._cupti = cupti
         self._lines = lines
         self._deliver = deliver
+        self._disable = "cuptiPCSamplingDisable", [abi.PCSamplingDisableParams(ctx=context.handle)]
 
     def enable(self, interval_us: float, then: Sequence[Call]) -> None:
         """In one go with `then`, since the first launch starts the sampling as it is then set."""
@@ -82,32 +76,34 @@ class SampledGpu:
         self._held.clear()
         period = period_exponent(interval_us, driver.clock_khz(self.context.device))
         infos = configuration(indexes, self._held, period)
+        handle = self.context.handle
         listing = abi.PCSamplingGetStallReasonsParams(
-            ctx=self.context.handle,
-            stallReasonIndex=addressof(indexes),
-            stallReasons=addressof(pointers),
+            ctx=handle, stallReasonIndex=addressof(indexes), stallReasons=addressof(pointers)
         )
         # The counters are known only once enabled, so CUPTI puts their number where it is needed.
         counts = [
             addressof(listing) + abi.PCSamplingGetStallReasonsParams.numStallReasons.offset,
             addressof(infos[0].attributeData.stallReasonData),
         ]
-        calls = [
-            self._call("Enable"),
-            *(self._call("GetNumStallReasons", numStallReasons=count) for count in counts),
+        countings = [
+            abi.PCSamplingGetNumStallReasonsParams(ctx=handle, numStallReasons=count)
+            for count in counts
+        ]
+        settings = abi.PCSamplingConfigurationInfoParams(
+            ctx=handle, numAttributes=len(infos), pPCSamplingConfigurationInfo=addressof(infos)
+        )
+        calls: list[Call] = [
+            ("cuptiPCSamplingEnable", [abi.PCSamplingEnableParams(ctx=handle)]),
+            *(("cuptiPCSamplingGetNumStallReasons", [counting]) for counting in countings),
             ("cuptiPCSamplingGetStallReasons", [listing]),
-            self._call(
-                "SetConfigurationAttribute",
-                numAttributes=len(infos),
-                pPCSamplingConfigurationInfo=addressof(infos),
-            ),
+            ("cuptiPCSamplingSetConfigurationAttribute", [settings]),
         ]
         with self.context.current():
-            call_alone(self._cupti, [*calls, *then], self._call("Disable"))
+            call_alone(self._cupti, [*calls, *then], self._disable)
             count = listing.numStallReasons
             self._stalls = stall_names({indexes[i]: names[i].value.decode() for i in range(count)})
             if not self._stalls or count > _MAX_COUNTERS:
-                call_alone(self._cupti, [self._call("Disable")])
+                call_alone(self._cupti, [self._disable])
                 raise DeviceError(
                     f"CUPTI gave no usable stall reasons for this GPU. Check that "
                     f"{self._cupti.path} is new enough for it, and that the process loads no other "
@@ -133,13 +129,10 @@ class SampledGpu:
                 self.read()
             finally:
                 with self.context.current():
-                    call_alone(self._cupti, [self._call("Disable")])
+                    call_alone(self._cupti, [self._disable])
         # Each instruction that found no room had at least one sample.
         self._decode(self._held, self._held.data.droppedSamples + self._held.data.remainingNumPcs)
 
     def _decode(self, buffer: SampleBuffer, lost: int) -> None:
         self._lines.catch_up()
         self._deliver(buffer.decode(self._stalls, self._lines.find), lost)
-
-    def _call(self, verb: str, **fields: Any) -> Call:
-        return f"cuptiPCSampling{verb}", [_PARAMETERS[verb](ctx=self.context.handle, **fields)]
