@@ -56,6 +56,9 @@ void add_stream(Lease& lease, GpuStream stream, nb::handle owner);
 nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable);
 void make_read_only(PyObject* numpy_array);
 
+// A View of a layout's one array, for where NumPy cannot stand for it.
+nb::object only_view(PyObject* lease, PyObject* layout, bool writable);
+
 // The handle that the driver and DLPack both use for the legacy default stream.
 inline void* const kDefaultStream = reinterpret_cast<void*>(1);
 

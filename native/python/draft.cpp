@@ -110,8 +110,9 @@ PyObject* get_array(PyObject* self, void*) {
   return guarded([&] {
     DraftObject& draft = as_draft(self);
     if (draft.only_array) return nb::borrow(draft.only_array);
-    if (!draft.lease || !draft.on_host || !as_layout(draft.layout).is_one_numpy_array()) {
-      return call_hook(self, "_only_array");
+    if (!draft.lease || as_layout(draft.layout).is_dict) return call_hook(self, "_only_array");
+    if (!draft.on_host || !as_layout(draft.layout).is_one_numpy_array()) {
+      return only_view(draft.lease, draft.layout, draft.writer);
     }
     nb::object array =
         numpy_view(as_lease(draft.lease), as_layout(draft.layout).arrays[0], draft.writer);

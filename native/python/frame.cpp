@@ -17,10 +17,11 @@ void dealloc(PyObject* self) {
 PyObject* get_array(PyObject* self, void*) {
   return guarded([&] {
     FrameObject& frame = as_frame(self);
-    if (frame.lease && frame.on_host && as_layout(frame.layout).is_one_numpy_array()) {
-      return numpy_view(as_lease(frame.lease), as_layout(frame.layout).arrays[0], false);
+    if (!frame.lease || as_layout(frame.layout).is_dict) return call_hook(self, "_only_array");
+    if (!frame.on_host || !as_layout(frame.layout).is_one_numpy_array()) {
+      return only_view(frame.lease, frame.layout, false);
     }
-    return call_hook(self, "_only_array");
+    return numpy_view(as_lease(frame.lease), as_layout(frame.layout).arrays[0], false);
   });
 }
 

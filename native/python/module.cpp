@@ -105,6 +105,8 @@ NB_MODULE(_native, module) {
   bind_draft(module);
   bind_reader(module);
   bind_inbox_set(module);
+  bind_pc_samples(module);
   bind_trace(module);
+  bind_view(module);
   bind_writer(module);
 }

@@ -24,7 +24,9 @@ void bind_frame(nb::module_& module);
 void bind_draft(nb::module_& module);
 void bind_reader(nb::module_& module);
 void bind_inbox_set(nb::module_& module);
+void bind_pc_samples(nb::module_& module);
 void bind_trace(nb::module_& module);
+void bind_view(nb::module_& module);
 void bind_writer(nb::module_& module);
 
 [[noreturn]] inline void raise(PyObject* type, const char* message) {

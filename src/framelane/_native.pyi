@@ -115,6 +115,23 @@ class _SupportsDLPack:
     ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
+class ViewBase:
+    _lease: Lease
+    _layout: layout.Layout
+    _index: int
+    _writable: bool
+    def __new__(
+        cls, lease: Lease, layout: layout.Layout, index: int, writable: bool, /
+    ) -> Self: ...
+    def data_ptr(self) -> int:
+        """The address of the first element, for a kernel of your own. It holds while the view does.
+
+        Name the kernel's stream with `stream=` when reading, releasing, loaning or publishing.
+        """
+
+    @classmethod
+    def _serve_frames(cls) -> None: ...
+
 class FrameBase(_SupportsDLPack):
     @property
     def array(self) -> Any: ...
@@ -348,3 +365,11 @@ class WriterBase:
         label: str | None,
         /,
     ) -> None: ...
+
+def condense_pcs(
+    records: int, count: int, reasons: list[int], max_hot: int, /
+) -> list[tuple[int, bytes, list[tuple[int, int, int]], list[tuple[int, int]]]]:
+    """For each GPU function: its cubin, its symbol, its hot rows and the sums of the others.
+
+    A row is an offset, a stall reason and samples, and a sum is the last two.
+    """

@@ -79,6 +79,25 @@ def test_frames_stay_in_order_when_a_later_one_finishes_first(torch):
         assert [frame.copy()[0] for frame in reader] == [1, 2]
 
 
+def test_a_frame_waits_for_no_later_work_and_no_other_stream(torch):
+    slow, quick = warm_up(torch), warm_up(torch)
+    with (
+        fl.Writer("slow", device="cuda") as slow_writer,
+        fl.Writer("quick", device="cuda") as quick_writer,
+        fl.Reader("quick") as reader,
+    ):
+        # Loaned first, since mapping a new block may wait for the GPU.
+        first = slow_writer.loan(8, "uint8", stream=slow)
+        second, third = (quick_writer.loan(8, "uint8", stream=quick) for _ in range(2))
+        for draft, stream, ms in (first, slow, 2000), (second, quick, 50), (third, quick, 2000):
+            occupy(stream, ms)
+            draft.publish()
+        assert reader.read(5).seq == 1
+        assert not slow.query()
+        assert not quick.query()
+        assert reader.read(5).seq == 2
+
+
 def write_on_request(parent):
     with fl.Writer("cam", device="cuda") as writer:
         parent.send()

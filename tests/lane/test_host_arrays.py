@@ -167,9 +167,26 @@ def test_types_that_numpy_lacks_go_through_ml_dtypes(writer, reader):
         assert_same(frame.copy(), data)
 
 
+def test_a_view_keeps_its_address_and_content_after_its_frame_has_gone(writer, reader):
+    with writer.loan(2, "bfloat16") as draft:
+        ctypes.memmove(draft.array.data_ptr(), b"kept", 4)
+    with reader.read(5) as frame:
+        view = frame.array
+    for _ in range(20):
+        writer.write(np.zeros(2, ml_dtypes.bfloat16))
+        reader.read(5).release()
+
+    assert isinstance(view, fl.View)
+    assert (view.shape, view.dtype, view.device) == ((2,), "bfloat16", "cpu")
+    assert ctypes.string_at(view.data_ptr(), 4) == b"kept"
+    with pytest.raises(fl.Closed, match="released"):
+        _ = frame.array
+
+
 def test_nothing_pickles_by_accident(writer, reader):
     writer.write(b"x")
-    for thing in (writer, reader, reader.read(5), writer.loan(1, "uint8"), fl.Memory.create(1)):
+    draft = writer.loan(1, "bfloat16")
+    for thing in (writer, reader, reader.read(5), draft, draft.array, fl.Memory.create(1)):
         with pytest.raises(TypeError, match="pickle"):
             pickle.dumps(thing)
 

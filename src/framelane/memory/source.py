@@ -1,7 +1,7 @@
 """Other libraries' arrays, described well enough to copy from."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,8 +42,6 @@ def describe(data: Any, stream: object) -> Source:
         return _from_numpy(data)
     if isinstance(data, Source):
         return data
-    if hasattr(data, "_as_gpu_source") and (own := data._as_gpu_source(stream)) is not None:
-        return cast(GpuSource, own)
     if hasattr(data, "__dlpack__"):
         return _from_dlpack(data, stream)
     if hasattr(data, "__cuda_array_interface__"):

@@ -8,11 +8,9 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane.memory import transfer
 from framelane.memory.cuda import streams
-from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.device import device_name
 from framelane.memory.layout import ArraySpec, Layout
 from framelane.memory.region import DLPACK_HOST
-from framelane.memory.source import GpuSource
 
 
 def array_at(lease: _native.Lease, layout: Layout, index: int, *, writable: bool) -> Any:
@@ -59,19 +57,13 @@ def export_dlpack(
     return _native.export_dlpack(lease, layout, index, *device, writable, versioned, copied)
 
 
-class View:
+class View(_native.ViewBase):
     """An array that NumPy cannot stand for: one on a GPU, or one of bfloat16 or float8.
 
     Pass it to `torch.from_dlpack`, `cupy.from_dlpack` or `jax.dlpack.from_dlpack`.
     """
 
-    __slots__ = ("_index", "_layout", "_lease", "_writable")
-
-    def __init__(self, lease: _native.Lease, layout: Layout, index: int, writable: bool) -> None:
-        self._lease = lease
-        self._layout = layout
-        self._index = index
-        self._writable = writable
+    __slots__ = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,13 +81,6 @@ class View:
     @property
     def device(self) -> str:
         return device_name(self._lease.region.gpu)
-
-    def data_ptr(self) -> int:
-        """The address of the first element, for a kernel of your own. It holds while the view does.
-
-        Name the kernel's stream with `stream=` when reading, releasing, loaning or publishing.
-        """
-        return self._address
 
     def copy(self) -> NDArray[Any]:
         """A private, writable NumPy array."""
@@ -126,7 +111,7 @@ class View:
             "shape": self.shape,
             "typestr": dtype.str,
             # torch refuses a read-only array here. The mapping enforces it instead.
-            "data": (self._address if self.nbytes else 0, False),
+            "data": (self.data_ptr() if self.nbytes else 0, False),
             "strides": None,
             "stream": None,
         }
@@ -135,26 +120,15 @@ class View:
         if self._lease.region.gpu is not None:
             raise TypeError(f"this array is on {self.device}. Use .copy() to bring it to the host.")
         own_dtype = self._spec.element.require_numpy()
-        array = _native.numpy_view(self._lease, self._address, own_dtype, self.shape, (), False)
+        array = _native.numpy_view(self._lease, self.data_ptr(), own_dtype, self.shape, (), False)
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
     def __repr__(self) -> str:
         return f"<View {self.shape} {self.dtype} on {self.device}>"
 
-    def _as_gpu_source(self, stream: object) -> GpuSource | None:
-        """Spares `write` the way through DLPack."""
-        if (gpu := self._lease.region.gpu) is None:
-            return None
-        element, shape = self._spec.element, self._spec.shape
-        on = streams.as_stream(streams.DEFAULT if stream is None else stream)
-        streams.use(self._lease, gpu, on)
-        array = StridedArray.of(self._address, element.itemsize, shape, None)
-        return GpuSource(element, shape, array, gpu, on, self)
-
     @property
     def _spec(self) -> ArraySpec:
         return self._layout.specs[self._index]
 
-    @property
-    def _address(self) -> int:
-        return self._lease.address + self._layout.offsets[self._index]
+
+View._serve_frames()  # Their `array` makes its views in native code.

@@ -1,10 +1,7 @@
 """The GPU method. When it fails, each chunk says why, and the other methods go on."""
 
-import collections
 import contextlib
 from collections.abc import Iterator
-
-from msgspec.structs import replace
 
 from framelane.errors import DeviceError
 from framelane.profile import cupti
@@ -16,7 +13,7 @@ class Gpu:
         self._interval_us = interval_us
         self._sampler: cupti.PcSampler | None = None
         self._failure: str | None = None
-        self._samples = collections.Counter[PcCount]()
+        self._pcs: list[PcCount] = []
         self._lost = 0
 
     def start(self) -> None:
@@ -39,19 +36,17 @@ class Gpu:
 
     def drain_into(self, chunk: Chunk) -> None:
         self.poll()
-        chunk.pcs = [replace(pc, samples=samples) for pc, samples in self._samples.items()]
+        chunk.pcs, self._pcs = self._pcs, []
         if self._lost:
             chunk.lost["gpu"] = self._lost
         if self._failure is not None:
             chunk.unavailable["gpu"] = self._failure
-        self._samples.clear()
         self._lost = 0
 
     def _take_from(self, sampler: cupti.PcSampler) -> None:
         pcs, lost = sampler.drain()
+        self._pcs += pcs
         self._lost += lost
-        for pc in pcs:
-            self._samples[replace(pc, samples=0)] += pc.samples
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -1,12 +1,10 @@
 """The memory that CUPTI fills with samples, and its decoding."""
 
-import ctypes
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from framelane import _native
 from framelane.profile.cupti import abi
 from framelane.profile.cupti.symbols import Place, demangle
 from framelane.profile.records import PcCount
@@ -47,49 +45,14 @@ class SampleBuffer:
         self, stalls: Mapping[int, str], find_line: Callable[[int, bytes, int], Place]
     ) -> list[PcCount]:
         """The most sampled rows as they are, and the rest summed by kernel and stall reason."""
-        records = self._records[: self.data.totalNumPcs]
-        if not len(records):
-            return []
-        record, stall, samples = self._filled_cells(records["stallReasonCount"], list(stalls))
-        functions, function_of = _functions(records)
-        kernels = [demangle(symbol) for _, symbol in functions]
-
-        ranked = np.argpartition(-samples, min(MAX_EXACT_ROWS, len(samples) - 1))
-        hot, cold = ranked[:MAX_EXACT_ROWS], ranked[MAX_EXACT_ROWS:]
-        counts = []
-        for function, offset, reason, count in _rows(
-            function_of[record[hot]], records["pcOffset"][record[hot]], stall[hot], samples[hot]
+        counts, filled = [], min(self.data.totalNumPcs, CAPACITY)
+        for crc, symbol, hot, cold in _native.condense_pcs(
+            self.data.pPcData, filled, list(stalls), MAX_EXACT_ROWS
         ):
-            file, line = find_line(*functions[function], offset)
-            counts.append(PcCount(kernels[function], offset, "", file, line, stalls[reason], count))
-
-        sums = np.zeros((len(functions), max(stalls) + 1), np.int64)
-        np.add.at(sums, (function_of[record[cold]], stall[cold]), samples[cold])
-        return counts + [
-            PcCount(kernels[function], None, "", "", None, stalls[reason], count)
-            for function, reason, count in _rows(*sums.nonzero(), sums[sums != 0])
-        ]
-
-    def _filled_cells(self, lengths: NDArray[Any], wanted: list[int]) -> tuple[NDArray[Any], ...]:
-        """The record, stall reason and samples of each cell that counts."""
-        cells = self._cells[: len(lengths), : lengths.max()]
-        stall, samples = cells["pcSamplingStallReasonIndex"], cells["samples"]
-        filled = np.arange(cells.shape[1]) < lengths.astype(np.int64)[:, None]
-        kept = np.nonzero(filled & np.isin(stall, wanted) & (samples > 0))
-        return kept[0], stall[kept], samples[kept].astype(np.int64)
-
-
-def _functions(records: NDArray[Any]) -> tuple[list[tuple[int, bytes]], NDArray[Any]]:
-    """The cubin and symbol of each function, and for each record the place of its own."""
-    keys = records["cubinCrc"] ^ (records["functionIndex"].astype(np.uint64) << np.uint64(32))
-    _, first, function_of = np.unique(keys, return_index=True, return_inverse=True)
-    # The names are not freed, since CUPTI may put the same ones in later records.
-    functions = [
-        (crc, ctypes.string_at(name) if name else b"")
-        for crc, name in _rows(records["cubinCrc"][first], records["functionName"][first])
-    ]
-    return functions, function_of
-
-
-def _rows(*columns: NDArray[Any]) -> list[tuple[int, ...]]:
-    return list(zip(*(column.tolist() for column in columns), strict=True))
+            kernel = demangle(symbol)
+            for offset, reason, samples in hot:
+                file, line = find_line(crc, symbol, offset)
+                counts.append(PcCount(kernel, offset, "", file, line, stalls[reason], samples))
+            for reason, samples in cold:
+                counts.append(PcCount(kernel, None, "", "", None, stalls[reason], samples))
+        return counts
