@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import framelane as fl
+from benchmarks import clients
 from benchmarks.harness import FORK, WARM_UP, describe_machine
 
 FRAME = (1080, 1920, 3)
@@ -108,9 +109,24 @@ class ServedModel(Workload):
             assert "The gpu method did not run" not in summary, summary
 
 
+class ServedResNet(ServedModel):
+    """The model of `benchmarks.serving`, with one client, where the host's share is largest."""
+
+    def supply(self) -> None:
+        from benchmarks.serving import FramelaneServer
+
+        FramelaneServer(1).serve()
+
+    def connect(self) -> Step:
+        client = fl.Client("resnet", connect_timeout=300)
+        image = np.random.default_rng(0).integers(0, 256, clients.IMAGE, np.uint8)
+        return lambda: client.call(image)
+
+
 WORKLOADS = {
     "1080p pipeline": Pipeline,
-    "served torch model": ServedModel,
+    "served eager torch model": ServedModel,
+    "served ResNet-50 in a CUDA graph": ServedResNet,
     "worst case: a lane with no copy and no work": BareLane,
     "worst case: two threads of pure Python": ContendedGil,
 }
@@ -195,7 +211,7 @@ def main() -> None:
     print("| Case | Off, us a step | On | Median overhead | 95% interval | Sampler's CPU |")
     print("|---|--:|--:|--:|--:|--:|")
     for title, kind in WORKLOADS.items():
-        if options.only not in title:
+        if options.only not in title or (kind is ServedResNet and options.device == "cpu"):
             continue
         rounds = max(options.rounds // 5, 1) if title.startswith("worst") else options.rounds
         with tempfile.TemporaryDirectory() as folder:
