@@ -42,6 +42,8 @@ def describe(data: Any, stream: object) -> Source:
         return _from_numpy(data)
     if isinstance(data, Source):
         return data
+    if isinstance(data, _native.ViewBase) and (gpu := data._lease.region.gpu) is not None:
+        return _from_gpu_view(data, gpu, stream)
     if hasattr(data, "__dlpack__"):
         return _from_dlpack(data, stream)
     if hasattr(data, "__cuda_array_interface__"):
@@ -66,6 +68,15 @@ def _from_numpy(data: Any) -> HostSource:
     return HostSource(
         element, array.shape, array.view(element.storage) if element.numpy is None else array
     )
+
+
+def _from_gpu_view(view: _native.ViewBase, gpu: Gpu, stream: object) -> GpuSource:
+    """Quicker than DLPack, while the GPU may be idle until the copy is queued."""
+    spec = view._layout.specs[view._index]
+    on = streams.as_stream(streams.DEFAULT if stream is None else stream)
+    streams.use(view._lease, gpu, on)
+    array = StridedArray.of(view.data_ptr(), spec.element.itemsize, spec.shape, None)
+    return GpuSource(spec.element, spec.shape, array, gpu, on, view)
 
 
 def _from_dlpack(data: Any, stream: object) -> Source:
