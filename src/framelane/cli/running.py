@@ -1,9 +1,11 @@
 """What commands that run for long share: how they are stopped, and how they show progress."""
 
+import _thread
 import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -15,6 +17,7 @@ from framelane.errors import Timeout
 if TYPE_CHECKING:
     from framelane.lane.writer import Writer
 
+_RETRY_S = 0.01
 _QUIET_WAIT_S = 1.0
 _TERMINAL_GAP_S = 0.2
 _LOG_GAP_S = 10.0
@@ -24,9 +27,19 @@ _ERASE_LINE = "\r\x1b[K"
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Ctrl-C, SIGTERM or a terminal that hangs up ends the block with a KeyboardInterrupt."""
+    is_inside, was_stopped = True, False
+
+    class Interrupt(KeyboardInterrupt):
+        def __del__(self) -> None:
+            if is_inside:  # It was swallowed on its way, as PyAV and any finalizer may do.
+                stop.stopped_at = None
+                _thread.start_new_thread(_stop_again, ())  # A Thread would take locks.
 
     def interrupt() -> None:
-        raise KeyboardInterrupt
+        nonlocal was_stopped
+        was_stopped = True
+        if is_inside:
+            raise Interrupt
 
     stop = StopHandler(interrupt)
     numbers = [signal.SIGINT, signal.SIGTERM]
@@ -36,9 +49,15 @@ def interruptible() -> Iterator[None]:
     try:
         yield
     finally:
-        if stop.stopped_at is None:  # Otherwise the command is ending, and an echo may come.
+        is_inside = False
+        if not was_stopped:  # Otherwise the command is ending, and an echo may come.
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def _stop_again() -> None:
+    time.sleep(_RETRY_S)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 @contextlib.contextmanager
