@@ -179,8 +179,10 @@ class StackSampler {
         thread.cpu_ns = cpu_ns(clock);
         thread.is_running = thread.cpu_ns > kThreadStartNs;
       }
+      const int64_t used = weight > 1 ? cpu_ns(clock) - thread.cpu_ns : 0;
+      // It may have been next in line for the GIL when it was looked at, and kept it since.
+      thread.is_running |= used > interval_ns_;
       // Little more than it has used, in case the whole process was stopped.
-      const int64_t used = thread.is_running && weight > 1 ? cpu_ns(clock) - thread.cpu_ns : 0;
       const int64_t most = (used + kLongestWaitForCpuNs) / interval_ns_;
       const int64_t running = thread.is_running ? std::min(weight, most) : 0;
       count(thread_of(clock), frame, running, weight - running);

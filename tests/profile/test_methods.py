@@ -63,14 +63,15 @@ def nap(until):
 
 
 def work_beside_a_sleeper(parent):
-    spent, over = {}, threading.Lock()
+    kept_ns, over = 0, threading.Lock()
     with Profile(1000) as profile, over:
         threading.Thread(target=nap, args=(over,), name="sleeper").start()
-        for function in keep_the_gil, in_a_comprehension:
-            start = time.monotonic_ns()
-            function()
-            spent[function.__name__] = time.monotonic_ns() - start
-    return chunks_of(profile), spent
+        for _ in range(5):  # One may begin during the sampler's chores, and be missed.
+            start = time.thread_time_ns()
+            keep_the_gil()
+            kept_ns += time.thread_time_ns() - start
+            in_a_comprehension()
+    return chunks_of(profile), kept_ns
 
 
 def run_brief_threads(parent):
@@ -88,7 +89,7 @@ def test_threads_that_live_briefly_keep_their_names(spawn):
 
 
 def test_every_thread_is_sampled_as_running_or_blocked(spawn):
-    chunks, spent = spawn(work_beside_a_sleeper).result()
+    chunks, kept_ns = spawn(work_beside_a_sleeper).result()
     running, waiting = samples(chunks), samples(chunks, "waiting")
     assert waiting["nap"] > 10 * running["nap"]
     assert {"MainThread", "sleeper"} <= {name for c in chunks for name in c.threads.values()}
@@ -99,7 +100,7 @@ def test_every_thread_is_sampled_as_running_or_blocked(spawn):
         for chunk in chunks
         if chunk.ticks
     )
-    assert seen_ns > spent["keep_the_gil"] / 3
+    assert seen_ns > kept_ns / 3
 
 
 def test_each_step_of_a_frame_is_timed():
