@@ -1,11 +1,14 @@
 """What the Python and lane methods see in one process, and what they count as lost."""
 
+import ctypes
+import operator
 import os
 import re
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,6 +91,14 @@ def test_threads_that_live_briefly_keep_their_names(spawn):
     assert len(names - {"MainThread"}) >= 8  # A busy machine may leave one with no sample.
 
 
+def running_ns(chunks, function):
+    return sum(
+        samples([chunk])[function] * (chunk.end_ns - chunk.start_ns) / chunk.ticks
+        for chunk in chunks
+        if chunk.ticks
+    )
+
+
 def test_every_thread_is_sampled_as_running_or_blocked(spawn):
     chunks, kept_ns = spawn(work_beside_a_sleeper).result()
     running, waiting = samples(chunks), samples(chunks, "waiting")
@@ -95,12 +106,28 @@ def test_every_thread_is_sampled_as_running_or_blocked(spawn):
     assert {"MainThread", "sleeper"} <= {name for c in chunks for name in c.threads.values()}
     assert running["in_a_comprehension"] > waiting["in_a_comprehension"]
     # The sampler gets in only once, as the call returns.
-    seen_ns = sum(
-        samples([chunk])["keep_the_gil"] * (chunk.end_ns - chunk.start_ns) / chunk.ticks
-        for chunk in chunks
-        if chunk.ticks
-    )
-    assert seen_ns > kept_ns / 3
+    assert running_ns(chunks, "keep_the_gil") > kept_ns / 2
+
+
+def block_and_then_work():
+    """Both under the GIL, with no bytecode between them at which the sampler could get it."""
+    steps = partial(ctypes.PyDLL(None).usleep, 20_000), partial(sum, range(5_000_000))
+    list(map(operator.call, steps))
+
+
+def work_after_blocking(parent):
+    with Profile(1000) as profile:
+        start = time.thread_time_ns()
+        for _ in range(5):
+            time.sleep(0.01)
+            block_and_then_work()
+        used_ns = time.thread_time_ns() - start
+    return chunks_of(profile), used_ns
+
+
+def test_a_thread_that_was_blocked_and_then_kept_the_gil_counts_as_running(spawn):
+    chunks, used_ns = spawn(work_after_blocking).result()
+    assert running_ns(chunks, "block_and_then_work") > used_ns / 2
 
 
 def test_each_step_of_a_frame_is_timed():
