@@ -17,7 +17,7 @@ from framelane.errors import Timeout
 if TYPE_CHECKING:
     from framelane.lane.writer import Writer
 
-_RETRY_S = 0.01
+_RETRY_S = 0.01  # To be out of the code that swallowed a stop.
 _QUIET_WAIT_S = 1.0
 _TERMINAL_GAP_S = 0.2
 _LOG_GAP_S = 10.0
