@@ -36,7 +36,7 @@ class Sharing:
         self._numbers = itertools.count(1)
         self._closed = False
 
-    def pack(self, data: Any, meta: Any) -> tuple[Any, Envelope, list[Block]] | None:
+    def pack(self, data: Any, meta: Any) -> tuple[Any, msgspec.Raw, list[Block]] | None:
         """The arrays to copy, the envelope, and the blocks to keep. None if all must be copied."""
         if isinstance(data, Contents):
             return None
@@ -51,7 +51,11 @@ class Sharing:
         copied = {str(i): s for i, (_, s) in enumerate(sources) if found[i] is None}
         references = tuple(pair[0] if pair else None for pair in found)
         envelope = Envelope(specs, references, msgspec.Raw(encode_meta(meta)))
-        return copied, envelope, [pair[1] for pair in found if pair]
+        return (
+            copied,
+            msgspec.Raw(msgspec.msgpack.encode(envelope)),
+            [pair[1] for pair in found if pair],
+        )
 
     def close(self) -> None:
         self._closed = True
