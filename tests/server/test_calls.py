@@ -77,7 +77,7 @@ def test_a_torch_module_gives_its_own_results_and_bfloat16_survives(spawn, devic
             shared = memory.array(inputs.shape, inputs.dtype)
             shared[...] = inputs
             for rows in (inputs, shared):
-                futures = [client.submit(row) for row in rows]
+                futures = [client.submit(row, copy=False) for row in rows]
                 results = [future.result(PATIENCE_S) for future in futures]
                 np.testing.assert_allclose(results, expected, atol=1e-5)
             assert_same(shared, inputs)

@@ -81,7 +81,7 @@ def visit(count):
     for turn in range(count):
         client = fl.Client("model")
         with fl.Memory.create(32) as memory:
-            client.submit(memory.array(4, "int64")).result(PATIENCE_S)
+            client.submit(memory.array(4, "int64"), copy=False).result(PATIENCE_S)
         assert_doubles(client)
         if turn % 2:  # The others are left to the collector.
             client.close()

@@ -17,7 +17,7 @@ import framelane as fl
 def submit_and_wait(parent):
     with fl.Client("model") as client, fl.Memory.create(32) as memory:
         client.submit(number(HOLD))
-        client.submit(memory.array(4, "int64"))
+        client.submit(memory.array(4, "int64"), copy=False)
         parent.send()
         wait_to_be_killed()
 
@@ -42,7 +42,7 @@ def call_for_ever(parent):
     while True:
         with fl.Client("model") as client, fl.Memory.create(32) as memory:
             for data in [number(1), memory.array(4, "int64")] * 10:
-                client.submit(data)
+                client.submit(data, copy=False)
             assert_doubles(client)
 
 

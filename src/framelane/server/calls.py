@@ -28,13 +28,26 @@ _STAND_IN_SLEEP_S = 0.02  # What a callback waits for may come with no reply.
 class Call:
     """Its outcome, a result or an exception, goes to `future` if it has one, or else `mailbox`."""
 
-    __slots__ = ("as_frame", "blocks", "deadline", "future", "mailbox", "tag", "timeout", "wanted")
+    __slots__ = (
+        "as_frame",
+        "blocks",
+        "copy",
+        "deadline",
+        "future",
+        "mailbox",
+        "tag",
+        "timeout",
+        "wanted",
+    )
 
-    def __init__(self, timeout: float, future: Future[Any] | None, as_frame: bool) -> None:
+    def __init__(
+        self, timeout: float, future: Future[Any] | None, as_frame: bool, copy: bool | None
+    ) -> None:
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.future = future
         self.as_frame = as_frame
+        self.copy = copy  # Of arrays in a Memory. None copies only for another user's server.
         self.mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.wanted = True
         self.tag = 0

@@ -7,13 +7,17 @@ import weakref
 from concurrent.futures import Future
 from typing import Any, Self
 
+import msgspec
+
 from framelane.errors import LimitExceeded, Timeout
 from framelane.lane.frame import Frame
+from framelane.lane.meta import encode_meta
 from framelane.lane.waiting import check_timeout
 from framelane.link.address import parse_address
 from framelane.server.calls import Call
 from framelane.server.exchange import Exchange
 from framelane.server.line import Line
+from framelane.server.snapshot import snapshot
 from framelane.server.wire import MAX_IN_FLIGHT
 
 _MAX_HELD = 512
@@ -68,7 +72,7 @@ class Client:
         """Run the server's function on an array or a dict of arrays, and return its result.
 
         The result is a private NumPy array, or a dict of them. `data` is copied, except for an
-        array inside a Memory, which must stay unchanged until the reply.
+        array inside a Memory, which a server of the same user reads in place during the call.
 
         Raises:
             RemoteError: the function raised, or returned something that cannot be sent.
@@ -76,7 +80,7 @@ class Client:
             ServerStopped: the server stopped without running the call.
             PeerDied: the server died.
         """
-        call = Call(check_timeout(timeout), None, False)
+        call = Call(check_timeout(timeout), None, as_frame=False, copy=None)
         return self._send(call, data, meta).calls.wait_for(call)
 
     def call_frame(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Frame:
@@ -87,33 +91,47 @@ class Client:
                 f"this client already holds {self._max_held} replies of server {self._address}. "
                 "Use call(), which returns a copy, or raise max_held."
             )
-        call = Call(check_timeout(timeout), None, True)
+        call = Call(check_timeout(timeout), None, as_frame=True, copy=None)
         frame: Frame = self._send(call, data, meta).calls.wait_for(call)
         frame._tag = frame._published_ns  # It is the timestamp again.
         return frame
 
-    def submit(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Future[Any]:
+    def submit(
+        self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
+    ) -> Future[Any]:
         """Like `call`, but it returns a Future as soon as the request is sent.
 
-        It waits, within `timeout`, while there is no server or 128 calls are in flight.
+        `data` may be reused at once. With `copy=False` an array inside a Memory is not copied, and
+        must stay unchanged until the reply. It waits, within `timeout`, while there is no server or
+        128 calls are in flight.
         """
         future = self._new_future()
-        call = Call(check_timeout(timeout), future, False)
+        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
         self._send(call, data, meta).calls.summon_receiver(call.deadline)
         return future
 
-    async def acall(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Any:
-        """Like `call`, for asyncio. When cancelled, the call may still run."""
+    async def acall(
+        self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
+    ) -> Any:
+        """Like `submit`, for asyncio. It copies `data` before it first lets another task run.
+
+        When cancelled, the call may still run.
+        """
         import asyncio
 
         future = self._new_future()
-        call = Call(check_timeout(timeout), future, False)
-        while isinstance(sent := self._try_to_send(call, data, meta), Future):
+        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
+        sent = self._try_to_send(call, data, meta)
+        if isinstance(sent, Future):  # Other tasks may reuse the arguments while this one waits.
+            data = snapshot(data) if copy else data
+            meta = None if meta is None else msgspec.Raw(encode_meta(meta))
+        while isinstance(sent, Future):
             change = asyncio.wrap_future(sent)
             try:
                 await asyncio.wait([change], timeout=call.time_left())
             finally:
                 change.cancel()  # Or it would be woken on a loop that has closed.
+            sent = self._try_to_send(call, data, meta)
         sent.calls.summon_receiver(call.deadline)
         return await asyncio.wrap_future(future)
 

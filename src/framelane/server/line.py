@@ -1,6 +1,7 @@
 """A client's tie to one server: a socket, a lane for requests and a lane for replies."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,8 @@ class Line:
         self._on_change = on_change
         self._on_vacancy = on_vacancy
         self._sharing = Sharing(reactor, channel)
+        # Sharing an array shows the server its whole block, for as long as that lives.
+        self._is_other_user = channel.peer.uid != os.geteuid()
         self._is_built = False
         with contextlib.ExitStack() as on_failure:
             requests, replies = (
@@ -66,7 +69,9 @@ class Line:
         try:
             # The end is checked once admitted, so that closing cannot miss the call.
             if self.calls.admit(call) and self.ending is None:
-                packed = self._sharing.pack(data, meta) if any_memory_in_use() else None
+                copy = self._is_other_user if call.copy is None else call.copy
+                may_share = not copy and any_memory_in_use()
+                packed = self._sharing.pack(data, meta) if may_share else None
                 if packed is not None:
                     data, meta, call.blocks = packed
                 tag = call.tag if packed is None else call.tag | FLAG

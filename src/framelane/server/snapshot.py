@@ -1,0 +1,24 @@
+"""Copies of requests and replies that have to wait before they are sent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framelane.lane.frame import Frame
+from framelane.memory.source import HostSource, describe
+from framelane.memory.transfer import on_host
+
+
+def snapshot(data: Any) -> Any:
+    """What `write` would send for `data`, safe from later changes to it."""
+    if isinstance(data, Frame):
+        return data
+    if isinstance(data, Mapping):
+        return {name: _host_copy(array) for name, array in data.items()}
+    return _host_copy(data)
+
+
+def _host_copy(array: Any) -> HostSource:
+    source = describe(array, None)
+    if isinstance(source, HostSource):
+        return HostSource(source.element, source.shape, source.array.copy())
+    return on_host(source)
