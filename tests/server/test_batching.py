@@ -96,6 +96,107 @@ def test_a_list_gives_each_request_a_result_of_its_own_shape(spawn):
             assert result["count"] == count
 
 
+OUTPUTS = {
+    "two outputs": lambda x: [x, x + 1],
+    "two dicts": lambda x: [{"boxes": x}, {"scores": x + 1}],
+    "no batch axis": lambda x: [x.ravel(), x.ravel() + 1],
+    "one output": lambda x: [x],
+    "one dict": lambda x: [{"boxes": x}],
+}
+
+
+def list_outputs(batch, names):
+    return OUTPUTS[names[0]](batch)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_list_of_outputs_is_refused_at_any_batch_size(spawn, device, name, workers):
+    options = {"max_batch": 2, "max_wait_us": 50e3, "workers": workers, "with_meta": True}
+    Served(spawn, list_outputs, device=device, **options)
+    with fl.Client("model") as one, fl.Client("model") as other:
+        for clients in [one, other] * 8, [one], [one, other]:
+            for future in [client.submit(number(1), meta=name) for client in clients]:
+                with pytest.raises(fl.RemoteError, match=r"one result for each request.* a dict"):
+                    future.result(PATIENCE_S)
+
+
+def rearrange(batch, names):
+    if names[0] == "stacked outputs":
+        return np.stack([batch, batch + 1])
+    if names[0] == "time first":
+        return {"good": batch, "states": batch.T}
+    return [batch, batch + 1] if names[0] == "outputs" else list(batch)
+
+
+@pytest.mark.parametrize("name", ["stacked outputs", "time first"])
+def test_a_first_axis_that_equals_the_batch_by_chance_is_refused(spawn, name):
+    Served(spawn, rearrange, max_batch=2, max_wait_us=600e6, with_meta=True)
+    with fl.Client("model") as client:
+        for future in [client.submit(number(value, 2), meta=name) for value in range(2)]:
+            assert "first axis must be the batch" in str(future.exception(PATIENCE_S))
+
+
+def test_a_real_list_does_not_vouch_for_a_later_list_of_outputs(spawn):
+    Served(spawn, rearrange, max_batch=2, max_wait_us=600e6, with_meta=True)
+    with fl.Client("model") as client:
+        assert firsts_of([client.submit(number(value)) for value in range(2)]) == [0, 1]
+        for future in [client.submit(number(value), meta="outputs") for value in range(2)]:
+            assert isinstance(future.exception(PATIENCE_S), fl.RemoteError)
+
+
+BUFFER = np.zeros(64, np.int64)
+
+
+def double_into_buffer(batch, as_list):
+    BUFFER[...] = 0
+    rows = BUFFER[: batch.size].reshape(batch.shape)
+    rows[...] = double(batch)
+    return list(rows) if as_list[0] else rows
+
+
+@pytest.mark.parametrize(
+    ("as_list", "size", "trials"), [(True, 3, 1), (True, 4, 1), (False, 4, 1), (False, 3, 0)]
+)
+def test_a_trial_runs_once_and_spoils_no_reused_buffer(spawn, as_list, size, trials):
+    server = Served(spawn, double_into_buffer, with_meta=True, **ONLY_FULL)
+    with fl.Client("model") as client:
+        futures = [client.submit(number(value, size), meta=as_list) for value in range(12)]
+        assert firsts_of(futures) == list(range(0, 24, 2))
+    assert server.seen() == [[0, 1, 2, 3], *[[0]] * trials, [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert (server.stats().calls, server.stats().batch_sizes) == (12, {4: 3})
+
+
+@pytest.mark.parametrize(("as_list", "size"), [(False, 2), (True, 3)])
+def test_an_earlier_lone_call_spares_the_trial(spawn, as_list, size):
+    server = Served(spawn, double_into_buffer, max_batch=2, with_meta=True)
+    with fl.Client("model") as client:
+        futures = [client.submit(number(HOLD, size), meta=as_list)]
+        eventually(server.seen, PATIENCE_S)
+        futures += [client.submit(number(value, size), meta=as_list) for value in range(2)]
+        server.open_gate()
+        assert firsts_of(futures) == [2 * HOLD, 0, 2]
+    assert server.seen() == [[HOLD], [0, 1]]
+
+
+def list_rows(batch):
+    return list(double(batch))
+
+
+def list_only_row(batch):
+    (row,) = double(batch)
+    return [row]
+
+
+@pytest.mark.parametrize("max_batch", [1, 4])
+@pytest.mark.parametrize("function", [list_rows, list_only_row])
+def test_a_lone_result_of_one_row_is_served_after_at_most_one_trial(spawn, function, max_batch):
+    server = Served(spawn, function, max_batch=max_batch)
+    with fl.Client("model") as client:
+        assert [client.call(number(value, 1)).tolist() for value in (1, 2)] == [[2], [4]]
+    assert server.seen() == ([[1], [2]] if max_batch == 1 else [[1], [1, 1], [2]])
+
+
 def test_an_error_spares_the_neighbours_in_its_batch(spawn, device):
     server = Served(spawn, device=device, **ONLY_FULL)
     with contextlib.ExitStack() as stack:

@@ -113,7 +113,7 @@ def batches_on_two_workers_keep_their_rows_apart(served):
     with fl.Memory.create(100 * 4096) as memory:
         rows = memory.array((100, 4096), "uint8")
         rows[...] = pattern(4, rows.shape)
-        replies = [served.client.submit(row) for row in rows]
+        replies = [served.client.submit(row, copy=False) for row in rows]
         assert_same(np.stack([reply.result(30) for reply in replies]), rows)
 
 
@@ -151,7 +151,7 @@ def a_large_block_is_wrapped_once_in_zones_that_go_with_it(served):
 def an_input_above_the_cap_fails_alone(served):
     with sparse_memory(served.cap + 1) as memory:
         before = served.client.submit(pattern(1))
-        huge = served.client.submit(memory.array((memory.size,), "uint8"))
+        huge = served.client.submit(memory.array((memory.size,), "uint8"), copy=False)
         after = served.client.submit(pattern(2))
         with pytest.raises(fl.RemoteError, match=f"{memory.size} bytes is larger .* {served.cap}"):
             huge.result(30)
@@ -210,6 +210,33 @@ def test_on_nvidia_where_a_missing_map_would_show(spawn, monkeypatch, tmp_path):
             check(served)
 
 
+def serve_lists_from_one_buffer(parent):
+    """Every batch is full, so the next one is uploaded while this one is computed."""
+    import pyopencl
+
+    kept = []
+
+    def into_buffer(batch, metas):
+        if not kept:
+            kept.append(pyopencl.array.empty(batch.queue, (2, 3), batch.dtype))
+        pyopencl.enqueue_copy(batch.queue, kept[0].data, batch.data, byte_count=batch.nbytes)
+        rows = kept[0][: len(batch)]
+        return [rows, rows] if metas[0] else [rows[n] for n in range(len(batch))]
+
+    name = next(d.name for d in fl.devices() if POCL in d.model)
+    options = {"max_batch": 2, "max_wait_us": 600e6, "with_meta": True}
+    with fl.Server("cl", into_buffer, device=name, **options), fl.Client("cl") as client:
+        replies = [client.submit(np.full(3, value), meta=value >= 40) for value in range(42)]
+        assert [reply.result(30).tolist() for reply in replies[:40]] == [[v] * 3 for v in range(40)]
+        for reply in replies[40:]:
+            assert "list of 2 for a batch of 1" in str(reply.exception(30))
+
+
+def test_a_reused_buffer_and_a_list_of_outputs_mix_no_requests(spawn):
+    pytest.importorskip("pyopencl")
+    spawn(serve_lists_from_one_buffer).result()
+
+
 def close_with_a_large_batch_on_its_way(parent):
     """The second call closes the server just after the third one's upload has begun."""
     names = [d.name for d in fl.devices() if POCL in d.model]
@@ -231,7 +258,7 @@ def close_with_a_large_batch_on_its_way(parent):
         calls = [
             client.submit(np.zeros(1)),
             client.submit(np.zeros(1), meta="close"),
-            client.submit(memory.array(200 << 20, "uint8")),
+            client.submit(memory.array(200 << 20, "uint8"), copy=False),
         ]
         all_sent.set()
         errors = [type(call.exception(30)) for call in calls]

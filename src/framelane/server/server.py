@@ -35,10 +35,11 @@ class Server:
             default torch on CUDA or for a torch module, pyopencl on OpenCL, and otherwise NumPy.
         max_batch: stacks up to so many waiting requests of equal shape and type along a new first
             axis. The result has that axis too, or is a list with one result for each request.
+            To check that, or after a failure, `fn` may be given a request again.
         max_wait_us: how long a request may wait for its batch to fill. None waits only for clients
             that were just answered and tend to call right back, so a lone client never waits.
         workers: how many threads call `fn`, and at least one for each device. 0 means one for each
-            usable CPU.
+            usable CPU. A result is copied after `fn` returns, so threads must not share its buffer.
         copy: whether inputs are private and writable. False allows read-only views of the client's
             memory.
         with_meta: whether `fn` also gets the call's meta, or with `max_batch` a list of them.
@@ -85,7 +86,7 @@ class Server:
         with naming_limits():
             scheduler = Scheduler(max_batch, max_wait_us)
         self._service = Service(
-            self._address, Task(self._address.name, fn, max_batch is not None, with_meta), scheduler
+            self._address, Task(self._address.name, fn, max_batch, with_meta), scheduler
         )
         try:
             self._service.open([choices[n % len(choices)] for n in range(count)], gid)

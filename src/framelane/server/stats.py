@@ -20,7 +20,7 @@ class ServerStats:
     """Shared memory that the server holds for replies. Requests lie in the clients' own."""
     queued: int
     batch_sizes: dict[int, int]
-    """How many batches of each size have run."""
+    """How many batches of each size have run, not counting the trials that check a result."""
     queue_s: float
     """The time from sending until a worker took the call, summed over calls."""
     copy_s: float

@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from framelane import _native
 from framelane.server.backends.base import Backend, Pending
 from framelane.server.request import Request
-from framelane.server.results import arrays_in, replies_for
+from framelane.server.results import CheckedForms, arrays_in, form_of, replies_for
 from framelane.server.scheduler import Scheduler
+from framelane.server.snapshot import snapshot
 from framelane.server.stats import Tally
 
 
@@ -20,8 +21,13 @@ class Task:
 
     server: str
     function: Callable[..., Any]
-    batches: bool
+    max_batch: int | None
     with_meta: bool
+    checked: CheckedForms = field(default_factory=CheckedForms)
+
+    @property
+    def batches(self) -> bool:
+        return self.max_batch is not None
 
 
 class Worker:
@@ -80,12 +86,7 @@ class Worker:
         arrays = (inputs or backend.stage(batch, task.batches))()
         if backend.copies_asynchronously and not self._ahead[0]:
             self._stage_ahead()
-        layout = batch[0].layout
-        arguments = [
-            dict(zip(layout.indices, arrays, strict=True)) if layout.is_dict else arrays[0]
-        ]
-        if task.with_meta:
-            arguments.append([request.meta for request in batch] if size else batch[0].meta)
+        arguments = self._arguments(batch, arrays)
         self._tally.batch_sizes[len(batch)] += 1
 
         called = clock()
@@ -97,16 +98,50 @@ class Worker:
         self._tally.compute_ns += computed - called
         self._scheduler.expect_again(batch, computed - began)  # While the results are on their way.
         replies = fetched()
+        trial_ns = 0
+        if size and task.max_batch != 1:
+            form = form_of(batch[0].layout.specs, result, replies)
+            if task.checked.needs_trial(form, size):
+                # The function and the back end may both reuse the memory of the replies.
+                replies, tried = [snapshot(reply) for reply in replies], clock()
+                self._try_other_size(batch)
+                task.checked.add(form)
+                trial_ns = clock() - tried
+                self._tally.compute_ns += trial_ns
         for request, reply in zip(batch, replies, strict=True):
             try:
                 request.caller.reply(request.tag, reply)
             except Exception as error:
                 self._fail(request, error)
         replied = clock()
-        self._tally.copy_ns += called - began + replied - computed
+        self._tally.copy_ns += called - began + replied - computed - trial_ns
         if _native.is_tracing():
             sent = tuple(request.sent_ns for request in batch)
             _native.trace_batch((task.server, sent), (began, called, computed, replied))
+
+    def _arguments(self, batch: list[Request], arrays: list[Any]) -> list[Any]:
+        task, layout = self._task, batch[0].layout
+        arguments = [
+            dict(zip(layout.indices, arrays, strict=True)) if layout.is_dict else arrays[0]
+        ]
+        if task.with_meta:
+            arguments.append([request.meta for request in batch] if task.batches else batch[0].meta)
+        return arguments
+
+    def _try_other_size(self, batch: list[Request]) -> None:
+        """Runs the first request alone, or a lone one twice over. Raises if that does not fit."""
+        task, backend = self._task, self._backend
+        trial = batch[:1] if len(batch) > 1 else batch * 2
+        size = len(trial)
+        try:
+            result = task.function(*self._arguments(trial, backend.stage(trial, True)()))
+        except Exception:
+            if len(batch) > 1:
+                raise
+            backend.require_working()
+            return  # Two may be too many, and a lone request's result holds nobody else's data.
+        replies = backend.fetch(arrays_in(result, size), lambda a: replies_for(result, a, size))()
+        task.checked.add(form_of(trial[0].layout.specs, result, replies))
 
     def _stage_ahead(self) -> None:
         batch = self._scheduler.full_batch()
