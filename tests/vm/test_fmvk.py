@@ -1,7 +1,10 @@
 """The FMVK format, against a producer and a parser that share no code with framelane."""
 
 import asyncio
+import contextlib
 import os
+import struct
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from support.peers import in_thread, is_blocked
 from support.regions import MIB, BackingFile, fmvk_header
 
 import framelane as fl
+from framelane import _native
 
 PIXELS_AT = MIB + 40
 
@@ -22,6 +26,38 @@ def produce(region, pixels, seq, *, padding=0, timestamp_ns=0):
     region.put(PIXELS_AT, b"".join(row.tobytes() + b"\xee" * padding for row in pixels))
     stride = 4 * width + padding
     region.put(MIB, fmvk_header(width, height, seq=seq, stride=stride, timestamp_ns=timestamp_ns))
+
+
+def produce_in_steps(region, pixels, seq, timestamp_ns):
+    """As existing producers do, leaving the reserved word alone."""
+    region.put(PIXELS_AT, pixels.tobytes())
+    region.put(MIB + 32, struct.pack("<q", timestamp_ns))
+    region.put(MIB + 24, struct.pack("<I", seq))
+
+
+def write_and_stall(parent, address, whole_frames, timestamp_ns=None):
+    """Stops halfway through the pixels of the frame after these, until it is told to go on."""
+    real_copy = _native.copy
+
+    def stalling_copy(to, source, size):
+        real_copy(to, source, size // 2)
+        parent.send()
+        parent.receive()
+        real_copy(to, source, size)
+
+    with fl.Writer(address) as writer:
+        for seq in range(1, whole_frames + 1):
+            writer.write(picture(seq))
+        with writer.loan((12, 16, 4), "uint8") as draft:
+            draft.array[...] = picture(100)
+            draft.timestamp_ns = timestamp_ns
+            _native.copy = stalling_copy
+
+
+def assert_no_frame(reader):
+    with pytest.raises(fl.Timeout):
+        reader.read(0.2)
+    assert reader.stats().unread == 0
 
 
 def parse_by_the_table(region):
@@ -126,6 +162,118 @@ def test_a_frame_that_changes_while_it_is_copied_is_rejected(region, monkeypatch
         frame = reader.read(10)
     assert frame.seq == seq
     np.testing.assert_array_equal(frame.array, picture(2))
+
+
+def test_a_writer_that_stalls_gives_no_torn_frame(region, spawn):
+    writer = spawn(write_and_stall, region.fmvk, 1)
+    writer.receive()
+    assert parse_by_the_table(region)[0]["seq"] == 1  # Other consumers see no new frame either.
+    with fl.Reader(region.fmvk) as reader:
+        assert_no_frame(reader)
+        writer.send()
+        frame = reader.read(10)
+    assert frame.seq == 2
+    np.testing.assert_array_equal(frame.array, picture(100))
+
+
+def test_a_frame_appears_only_with_its_own_seq_and_timestamp(region, monkeypatch):
+    real_store, seen = _native.store_word, set()
+
+    def store_and_look(address, word):
+        real_store(address, word)
+        with fl.Reader(region.fmvk) as reader, contextlib.suppress(fl.Timeout):
+            frame = reader.read(0)
+            seen.add((frame.seq, frame.timestamp_ns, frame.array.tobytes()))
+
+    with fl.Writer(region.fmvk) as writer:
+        writer.write(picture(1), timestamp_ns=10)
+        monkeypatch.setattr(_native, "store_word", store_and_look)
+        writer.write(picture(2, 5, 7), timestamp_ns=20)
+    assert seen == {(2, 20, picture(2, 5, 7).tobytes())}
+
+
+@pytest.mark.parametrize("whole_frames", [0, 1, 2])
+@pytest.mark.parametrize("successor", ["ours", "leaves the mark", "clears the mark"])
+def test_any_producer_can_follow_a_writer_killed_in_a_frame(region, spawn, whole_frames, successor):
+    doomed = spawn(write_and_stall, region.fmvk, whole_frames)
+    doomed.receive()
+    doomed.kill()
+    with fl.Reader(region.fmvk) as reader, contextlib.ExitStack() as stack:
+        assert_no_frame(reader)
+        if successor == "ours":
+            writer = stack.enter_context(fl.Writer(region.fmvk))
+        elif successor == "clears the mark":
+            region.put(MIB, fmvk_header(16, 12, seq=whole_frames))
+        assert_no_frame(reader)
+        for seq in (1, 2, 3):
+            if successor == "ours":
+                writer.write(picture(10 + seq))
+            else:
+                produce_in_steps(region, picture(10 + seq), seq, time.monotonic_ns())
+            frame = reader.read(10)
+            assert (frame.seq, frame.dropped) == (seq, 0)
+            np.testing.assert_array_equal(frame.array, picture(10 + seq))
+
+
+@pytest.mark.parametrize("garbage", [1, 2, 0x80000000, 0xDEADBEEF, 0xFFFFFFFF])
+def test_garbage_in_the_reserved_word_hides_no_frame_and_makes_none(region, garbage):
+    region.put(MIB, fmvk_header(16, 12, seq=0))
+    with fl.Reader(region.fmvk) as reader:
+        for seq in (1, 2):
+            region.put(MIB + 28, struct.pack("<I", garbage))
+            produce_in_steps(region, picture(seq), seq, seq)
+            assert reader.read(10).seq == seq
+        region.put(MIB + 28, struct.pack("<I", garbage - 1))
+        assert_no_frame(reader)
+
+
+def test_a_restart_that_reuses_a_seq_is_a_new_epoch(region):
+    frames = []
+    with fl.Reader(region.fmvk, wait=False) as reader:
+        for seed in (1, 2):
+            with fl.Writer(region.fmvk) as writer:
+                writer.write(picture(seed))
+            frames.append(reader.read(10))
+            np.testing.assert_array_equal(frames[-1].array, picture(seed))
+    assert [(frame.seq, frame.dropped) for frame in frames] == [(1, 0)] * 2
+    assert frames[0].epoch != frames[1].epoch
+
+
+def test_a_timestamp_just_ahead_of_its_seq_is_no_restart(region):
+    produce(region, picture(1), 1, timestamp_ns=10)
+    with fl.Reader(region.fmvk) as reader:
+        first = reader.read(10)
+        produce(region, picture(2), 1, timestamp_ns=20)
+        with pytest.raises(fl.Timeout):
+            reader.read(0)
+        produce(region, picture(2), 2, timestamp_ns=20)
+        second = reader.read(10)
+    assert (second.seq, second.epoch) == (2, first.epoch)
+
+
+def test_a_reader_paused_across_a_restart_with_the_same_header_gets_no_torn_frame(
+    region, spawn, monkeypatch
+):
+    real_copy, real_equal, writers = np.copyto, np.array_equal, []
+
+    def copy_after_a_pause(to, source):
+        monkeypatch.setattr(np, "copyto", real_copy)
+        writers.append(spawn(write_and_stall, region.fmvk, 0, 7))
+        writers[0].receive()
+        real_copy(to, source)
+
+    def compare_before_a_pause(copy, shared):
+        is_equal = real_equal(copy, shared)
+        writers[0].send()
+        writers[0].result()
+        return is_equal
+
+    produce(region, picture(1), 1, timestamp_ns=7)
+    with fl.Reader(region.fmvk) as reader:
+        monkeypatch.setattr(np, "copyto", copy_after_a_pause)
+        monkeypatch.setattr(np, "array_equal", compare_before_a_pause)
+        assert_no_frame(reader)
+    assert writers
 
 
 def test_a_writer_refuses_what_the_format_cannot_carry(region):

@@ -22,6 +22,8 @@ from framelane.memory.layout import layout_for
 from framelane.memory.limits import naming_limits
 
 _CHECK_FILE_EVERY_S = 0.25
+_SAME_SEQ_WAIT_S = 0.1
+_NO_FRAME = fmvk.FrameId(0, 0)
 
 
 class FmvkSubscription(Subscription):
@@ -32,6 +34,9 @@ class FmvkSubscription(Subscription):
         self._taking = threading.Lock()
         self._ready: Frame | None = None
         self._seq = 0  # Of the frame copied last.
+        self._done_with = _NO_FRAME  # The last frame that was copied, or found overwritten.
+        self._same_seq_header: bytes | None = None
+        self._same_seq_due = 0.0
         self._epoch = 0
         self._faulty_header: bytes | None = None
         self.inbox.fetches = True
@@ -40,7 +45,8 @@ class FmvkSubscription(Subscription):
 
     def stats(self) -> ReaderStats:
         window = self._window
-        unread = self._ready is not None or (window is not None and self._has_news(window))
+        has_news = window is not None and self._is_news(fmvk.copy_header(window))
+        unread = self._ready is not None or has_news
         return dataclasses.replace(
             super().stats(), mode="latest", attached=window is not None, unread=int(unread)
         )
@@ -67,6 +73,7 @@ class FmvkSubscription(Subscription):
 
     def _watch(self, window: Window) -> None:
         self._window, self._seq, self._epoch = window, 0, time.time_ns()
+        self._done_with = _NO_FRAME
         self._check_file(window)
         self._settled.set()
         self.inbox.nudge()
@@ -80,13 +87,29 @@ class FmvkSubscription(Subscription):
         else:
             self.reactor.after(_CHECK_FILE_EVERY_S, lambda: self._check_file(window))
 
-    def _has_news(self, window: Window) -> bool:
-        return fmvk.read_seq(window) not in (0, self._seq)
+    def _is_news(self, raw: bytes) -> bool:
+        seq, stamp = fmvk.frame_id(raw)
+        if seq == 0 or fmvk.is_overwriting(raw) or fmvk.is_stamping(raw):
+            return False
+        # A producer that starts may clear the timestamp, and leave the old seq.
+        return seq != self._done_with.seq or stamp not in (0, self._done_with.timestamp_ns)
+
+    def _has_lasted(self, raw: bytes) -> bool:
+        if raw != self._same_seq_header:
+            self._same_seq_header, self._same_seq_due = raw, time.monotonic() + _SAME_SEQ_WAIT_S
+        return time.monotonic() >= self._same_seq_due
 
     def _refresh(self) -> None:
-        if (window := self._window) is None or not self._has_news(window):
+        if (window := self._window) is None:
             return
         raw = fmvk.copy_header(window)
+        if fmvk.is_overwriting(raw):  # If its writer dies, the next producer may clear the mark.
+            self._done_with = fmvk.frame_id(raw)
+        if not self._is_news(raw):
+            return
+        # The same seq is a new producer's, unless an old one is just about to store the next.
+        if fmvk.frame_id(raw).seq == self._done_with.seq and not self._has_lasted(raw):
+            return
         try:
             header = fmvk.parse_header(raw, window.size)
         except ProtocolError as error:
@@ -95,23 +118,28 @@ class FmvkSubscription(Subscription):
                 self.reactor.call(functools.partial(self._fail, error))
             self._faulty_header = raw
             return
-        frame = self._copy(window, header, raw) if header.seq not in (0, self._seq) else None
-        if frame is not None:
+        if (frame := self._copy(window, header, raw)) is not None:
+            self._done_with = fmvk.frame_id(raw)
             self._number(frame, header)
             self._ready = frame
             self.inbox.nudge()  # Polling starts again at its fastest.
 
     def _copy(self, window: Window, header: fmvk.Header, raw: bytes) -> Frame | None:
-        """None if the frame changed meanwhile. Only a second look shows a write in progress."""
+        """None if the frame changed meanwhile. Only a second look shows an unmarked write."""
         layout = layout_for((header.height, header.width, 4), "uint8")
         lease, shared = transfer.lend_private(layout.size), fmvk.pixels_of(window, header)
         copy = _native.numpy_view(lease, lease.address, shared.dtype, shared.shape, (), True)
         np.copyto(copy, shared)
-        is_steady = np.array_equal(copy, shared) and fmvk.copy_header(window) == raw
+        # The first check is for a writer that would restore the header during the comparison.
+        is_steady = (
+            fmvk.copy_header(window) == raw
+            and np.array_equal(copy, shared)
+            and fmvk.copy_header(window) == raw
+        )
         return Frame._around(lease, layout) if is_steady else None
 
     def _number(self, frame: Frame, header: fmvk.Header) -> None:
-        if header.seq < self._seq:  # A new producer counts from 1.
+        if header.seq <= self._seq:  # A new producer counts from 1.
             self._seq, self._epoch = 0, time.time_ns()
         frame._dropped = header.seq - self._seq - 1 if self._seq else 0
         if self._ready is not None:

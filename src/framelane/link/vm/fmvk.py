@@ -1,6 +1,12 @@
-"""The FMVK format: a 40-byte header, and one buffer of pixels that is overwritten in place."""
+"""The FMVK format: a 40-byte header, and one buffer of pixels that is overwritten in place.
+
+While our writer overwrites the pixels, the reserved word holds a mark. Other producers leave that
+word alone or keep anything in it, so a mark is a checksum of the `seq` and timestamp beside it:
+chance does not make one, and one that a killed writer left ends with any producer's next frame.
+"""
 
 import struct
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +31,39 @@ class Header(NamedTuple):
     timestamp_ns: int
 
 
+class FrameId(NamedTuple):
+    """`seq` alone does not tell frames apart, since each producer counts from 1."""
+
+    seq: int
+    timestamp_ns: int
+
+
 def copy_header(window: Window) -> bytes:
     offsets = range(START, PIXELS_AT, 8)
     return struct.pack("<5Q", *(_native.load_word(window.word_at(at)) for at in offsets))
 
 
-def read_seq(window: Window) -> int:
-    return _native.load_word(window.word_at(START + _SEQ_AT)) & LAST_SEQ
+def frame_id(raw: bytes) -> FrameId:
+    *_, seq, _, stamp = _HEADER.unpack(raw)
+    return FrameId(seq, stamp)
+
+
+def is_overwriting(raw: bytes) -> bool:
+    """Whether our writer has begun to replace the pixels of the header's frame."""
+    *_, seq, reserved, stamp = _HEADER.unpack(raw)
+    return bool(reserved == _mark(seq, stamp))
+
+
+def is_stamping(raw: bytes) -> bool:
+    """Whether our writer has replaced the pixels, and has yet to store their `seq`."""
+    *_, seq, reserved, _ = _HEADER.unpack(raw)
+    return bool(reserved == _mark(seq))
+
+
+def _mark(*numbers: int) -> int:
+    """Far from the values that the word is likely to hold, such as 0, 1 and all ones."""
+    checksum = zlib.crc32(struct.pack(f"<{len(numbers)}q", *numbers))
+    return 0x80000000 | checksum >> 2
 
 
 def parse_header(raw: bytes, region_size: int) -> Header:
@@ -69,9 +101,12 @@ def write_frame(window: Window, header: Header, pixels_address: int) -> None:
         word = int.from_bytes(struct.pack(layout, *values), "little")
         _native.store_word(window.word_at(START + offset), word)
 
+    old = frame_id(copy_header(window))
+    store(_SEQ_AT, "<II", old.seq, _mark(old.seq, old.timestamp_ns))
     store(_SHAPE_AT, "<II", header.width, header.height)
     store(_STRIDE_AT, "<II", header.stride, _RGBA8)
     store(0, "<4sI", FMVK_MAGIC, _VERSION)
     _native.copy(window.word_at(PIXELS_AT), pixels_address, header.height * header.stride)
+    store(_SEQ_AT, "<II", old.seq, _mark(old.seq))  # The next store would end the first mark.
     store(_TIMESTAMP_AT, "<q", header.timestamp_ns)
     store(_SEQ_AT, "<II", header.seq, 0)
