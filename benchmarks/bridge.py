@@ -35,6 +35,7 @@ PLAIN_ENDPOINT = f"tcp/{ADDRESSES[0]}:7447"
 BRIDGE_ENDPOINT = f"tcp/{ADDRESSES[0]}:7448"
 WARM_UP_S = 0.15
 BRIDGE = [sys.executable, "-m", "framelane", "bridge"]
+LANE = ["frames", "--insecure"]  # Plain Zenoh does not encrypt either.
 ITSELF = [sys.executable, "-m", "benchmarks.bridge"]
 
 
@@ -125,8 +126,8 @@ def compare(seconds: float, turns: int) -> None:
         joined_namespaces() as (near, far),
         tempfile.TemporaryDirectory() as here,
         tempfile.TemporaryDirectory() as there,
-        running([*near, *BRIDGE, "export", "frames", "--listen", BRIDGE_ENDPOINT], here),
-        running([*far, *BRIDGE, "import", "frames", "--connect", BRIDGE_ENDPOINT], there),
+        running([*near, *BRIDGE, "export", *LANE, "--listen", BRIDGE_ENDPOINT], here),
+        running([*far, *BRIDGE, "import", *LANE, "--connect", BRIDGE_ENDPOINT], there),
         running([*near, *ITSELF, "--role", "send"], here) as sender,
         running([*far, *ITSELF, "--role", "receive"], there) as receiver,
     ):

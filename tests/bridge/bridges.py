@@ -22,6 +22,11 @@ def free_endpoint(protocol="tcp"):
         return f"{protocol}/127.0.0.1:{probe.getsockname()[1]}"
 
 
+def run(*arguments, program=COMMAND, **options):
+    command = [*program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+
 class Bridge:
     def __init__(self, *arguments, wrapper=()):
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -29,8 +34,11 @@ class Bridge:
             [*wrapper, *COMMAND, *arguments], stdout=self._output, stderr=subprocess.PIPE, text=True
         )
 
+    def output(self):
+        return os.pread(self._output.fileno(), 1 << 24, 0).decode(errors="replace")
+
     def await_output(self, text):
-        eventually(lambda: text.encode() in os.pread(self._output.fileno(), 1 << 20, 0), PATIENCE_S)
+        eventually(lambda: text in self.output(), PATIENCE_S)
 
     def outcome(self):
         """The exit status, and what was written to stderr."""
@@ -51,14 +59,15 @@ class Bridge:
 class Bridges(contextlib.ExitStack):
     """Starts commands, and kills them at the end of its `with` block."""
 
-    def __init__(self, endpoint, wrappers=((), ())):
+    def __init__(self, endpoint, wrappers=((), ()), options=()):
         super().__init__()
         self.endpoint = endpoint
         self.started = []
         self._wrappers = wrappers
+        self._options = options
 
     def start(self, *arguments, wrapper=()):
-        bridge = Bridge(*arguments, wrapper=wrapper)
+        bridge = Bridge(*arguments, *self._options, wrapper=wrapper)
         self.callback(bridge.close)
         self.started.append(bridge)
         return bridge

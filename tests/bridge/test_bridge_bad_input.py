@@ -20,7 +20,7 @@ KEY = wire.frames_key("cam")
 
 def head(shape=(4,), dtype="uint8", *, number=1, meta=None, dropped=0):
     layout = msgspec.msgpack.encode([(None, dtype, shape)])
-    return wire.encode(wire.Head(number, layout, meta, 0, dropped))
+    return wire.encode(wire.Head(number, layout, meta, 0, dropped, False))
 
 
 class Enough(Exception):
@@ -36,7 +36,7 @@ def stop_at_a_break(line):
     ("pieces", "error", "words"),
     [
         ([(None, b"")], fl.ProtocolError, "not a framelane bridge"),
-        ([(b"framelane\x09", b"")], fl.ProtocolError, "versions 1 and 9"),
+        ([(b"framelane\x09", b"")], fl.ProtocolError, "versions 2 and 9"),
         ([(head()[:-3], b"1234")], fl.ProtocolError, "malformed"),
         ([(wire.encode(wire.More(1)), b"1234")], fl.ProtocolError, "out of turn"),
         ([(head(dtype="object"), b"1234")], fl.ProtocolError, "malformed layout"),
@@ -84,7 +84,7 @@ def test_an_exporter_outlasts_bad_pulls():
 
             stream = secrets.token_hex(8)
             assert "not a framelane bridge" in eventually(lambda: ask(None))[0].reason
-            assert "versions 1 and 9" in ask(b"framelane\x09")[0].reason
+            assert "versions 2 and 9" in ask(b"framelane\x09")[0].reason
             assert "malformed" in ask(wire.encode(wire.Pull("*", 0, "latest")))[0].reason
             assert "malformed" in pull(-1)[0].reason
             assert pull(0) == []  # Without a token, its death would go unnoticed.
@@ -105,7 +105,7 @@ def test_a_name_is_only_text_in_a_key(name):
 def test_a_configuration_file_opens_only_what_it_names(tmp_path):
     file = tmp_path / "zenoh.json5"
     file.write_text("{mode: 'router', scouting: {gossip: {enabled: true}}}")
-    config = configure([], [], file)
+    config = configure([], [], file, insecure=True)
     keys = ["scouting/gossip/enabled", "scouting/multicast/enabled", "listen/endpoints"]
     assert [json.loads(config.get_json(key)) for key in keys] == [True, False, []]
     assert config.get_json("transport/shared_memory/enabled") == "false"

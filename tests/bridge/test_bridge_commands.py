@@ -7,11 +7,11 @@ import sys
 
 import pytest
 from bridges import (
-    COMMAND,
     PATIENCE_S,
     Bridges,
     assert_a_frame_crosses,
     free_endpoint,
+    run,
     write_until_blocked,
 )
 from support.peers import SHAPE
@@ -20,10 +20,6 @@ import framelane as fl
 from framelane.bridge.session import configure, open_session
 
 WITHOUT_ZENOH = "import sys; sys.modules['zenoh'] = None; from framelane.cli import main; main()"
-
-
-def run(*arguments, program=COMMAND):
-    return subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=60)
 
 
 def test_without_zenoh_there_is_help_and_the_install_command():
@@ -43,6 +39,8 @@ def test_without_zenoh_there_is_help_and_the_install_command():
         (["export", "a/b", "--config", "unused"], 2, "LANE"),
         (["import", "cam", "--connect", "\x1b[2J:7447"], 1, r'"\x1b[2J:7447" is not an endpoint'),
         (["import", "cam", "--config", "missing.json5"], 1, "missing.json5"),
+        (["import", "cam", "--config", "unused", "--key", "missing.key"], 1, "missing.key"),
+        (["import", "cam", "--config", "unused", "--key", "unused", "--insecure"], 2, "not both"),
     ],
 )
 def test_a_wrong_argument_gets_one_line(arguments, status, named):

@@ -55,18 +55,22 @@ def test_arrays_of_every_type_and_shape_arrive_with_their_meta(bridges):
 
 
 @pytest.mark.root
-def test_timestamps_move_to_the_local_clock_and_keep_their_intervals(bridges):
+def test_default_timestamps_move_to_the_local_clock_and_chosen_ones_stay(bridges):
     day_s = 86400
-    a_day_ahead = ("unshare", "--time", f"--monotonic={day_s}")
-    bridges.start("export", "cam", "--listen", bridges.endpoint, wrapper=a_day_ahead)
-    bridges.importer()
+    bridges.exporter()
+    options = ("far", "--name", "cam", "--connect", bridges.endpoint)
+    bridges.start("import", *options, wrapper=("unshare", "--time", f"--monotonic={day_s}"))
     writer, reader = bridges.ends()
-    now = time.monotonic_ns()
-    for later in (0, 123):
-        writer.write(b"x", timestamp_ns=now + day_s * 10**9 + later)
-    first, second = (reader.read(PATIENCE_S).timestamp_ns for _ in range(2))
-    assert abs(first - now) < PATIENCE_S * 10**9
-    assert second - first == 123
+    with fl.Reader("cam") as near:
+        shifts = set()
+        for _ in range(2):
+            writer.write(b"x")
+            shifts.add(reader.read(PATIENCE_S).timestamp_ns - near.read(PATIENCE_S).timestamp_ns)
+    (shift,) = shifts  # Intervals stay exact.
+    assert abs(shift - day_s * 10**9) < PATIENCE_S * 10**9
+    for chosen in (0, -(2**63), 2**63 - 1, time.time_ns(), time.monotonic_ns()):
+        writer.write(b"x", timestamp_ns=chosen)
+        assert reader.read(PATIENCE_S).timestamp_ns == chosen
 
 
 def test_a_slow_reader_holds_up_the_source_but_a_latest_one_does_not(bridges):

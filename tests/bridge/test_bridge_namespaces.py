@@ -13,6 +13,7 @@ from support.peers import in_thread, write_next
 from support.processes import eventually
 
 import framelane as fl
+from framelane.bridge.key import make_key_file
 
 pytestmark = pytest.mark.root
 
@@ -40,9 +41,53 @@ def machines():
 
 
 @pytest.fixture
-def bridges(machines):
-    with Bridges(ENDPOINT, machines) as bridges:
+def bridges(machines, tmp_path):
+    make_key_file(key := tmp_path / "bridge.key")
+    with Bridges(ENDPOINT, machines, ("--key", key)) as bridges:
         yield bridges
+
+
+def test_the_network_is_refused_without_a_key_unless_insecure(machines):
+    with Bridges(ENDPOINT, machines) as bridges:
+        for bridge in (bridges.exporter(), bridges.importer()):
+            status, errors = bridge.outcome()
+            (line,) = errors.splitlines()
+            assert (status, "--key" in line) == (1, True)
+        bridges.exporter("--insecure")
+        bridges.importer("--insecure")
+        assert_a_frame_crosses(*bridges.ends())
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"mode": "router"}, {"listen": {"endpoints": {"router": [ENDPOINT]}}}]
+)
+def test_a_configuration_brings_no_default_listener_or_scouting(machines, tmp_path, settings):
+    config = tmp_path / "zenoh.json5"
+    config.write_text(json.dumps(settings))
+    with Bridges(ENDPOINT) as bridges:
+        exporter = bridges.start("export", "cam", "--config", config, wrapper=machines[0])
+        exporter.await_output("Exporting")
+        assert run_in(machines[0], "ss -Hantu") == ""
+
+
+@pytest.mark.parametrize(
+    ("listen", "connect"), [("0.0.0.0", "camera.test"), ("[::]", ADDRESSES[0])]
+)
+def test_a_key_works_with_any_name_or_address(bridges, machines, tmp_path, listen, connect):
+    hosts = tmp_path / "hosts"
+    hosts.write_text(f"{ADDRESSES[0]} camera.test\n")
+    with_hosts = (
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount --bind "$0" /etc/hosts && exec "$@"',
+        hosts,
+    )
+    bridges.start("export", "cam", "--listen", f"tcp/{listen}:7447", wrapper=machines[0])
+    options = ("far", "--name", "cam", "--connect", f"tcp/{connect}:7447")
+    bridges.start("import", *options, wrapper=(*machines[1], *with_hosts))
+    assert_a_frame_crosses(*bridges.ends())
 
 
 def test_every_frame_arrives_and_only_the_named_endpoint_is_open(bridges, machines):

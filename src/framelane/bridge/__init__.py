@@ -4,5 +4,5 @@ import importlib.util
 
 from framelane.errors import Error
 
-if importlib.util.find_spec("zenoh") is None:
+if not all(map(importlib.util.find_spec, ("zenoh", "cryptography"))):
     raise Error('the bridge needs the zenoh extra: pip install "framelane[zenoh]"')

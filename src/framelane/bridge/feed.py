@@ -131,7 +131,12 @@ class Feed:
         )
         layout = msgspec.msgpack.encode(frame._layout.specs)
         head = wire.Head(
-            self._pieces_sent, layout, frame._encoded_meta, frame.timestamp_ns, frame.dropped
+            self._pieces_sent,
+            layout,
+            frame._encoded_meta,
+            frame.timestamp_ns,
+            frame.dropped,
+            is_default_timestamp=frame.timestamp_ns == frame._published_ns,
         )
         self._send(head, next(chunks, b""))
         for chunk in chunks:

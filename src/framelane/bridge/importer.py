@@ -72,7 +72,7 @@ class Importer:
                     self._skip(writer, piece.dropped)
                     with _loan_for(piece, writer) as draft:
                         draft.meta = _checked_meta(piece)
-                        draft.timestamp_ns = _clamp(piece.timestamp_ns + stream.clock_offset_ns)
+                        draft.timestamp_ns = _local_timestamp(piece, stream)
                         _fill(draft, chunk, stream)
             except PeerDied as error:
                 return str(error)
@@ -118,5 +118,7 @@ def _fill(draft: Draft, chunk: bytes, stream: Stream) -> None:
         raise ProtocolError("the exporter sent more bytes than a frame's shape holds")
 
 
-def _clamp(value: int) -> int:
-    return max(-_INT64_MAX, min(value, _INT64_MAX))
+def _local_timestamp(head: wire.Head, stream: Stream) -> int:
+    if not head.is_default_timestamp:
+        return head.timestamp_ns
+    return max(-_INT64_MAX, min(head.timestamp_ns + stream.clock_offset_ns, _INT64_MAX))

@@ -18,7 +18,7 @@ import zenoh
 from framelane.errors import ProtocolError
 from framelane.lane.meta import MAX_META_BYTES
 
-VERSION = 1
+VERSION = 2
 PIECE_BYTES = 256 << 10  # Small enough to stay in the cache through Zenoh's copies.
 PULL_BYTES = 4 << 20
 PULL_PIECES = 128  # Fewer than Zenoh queues for a query, so that a slow reader blocks no link.
@@ -62,6 +62,7 @@ class Head(_Piece):
     meta: Annotated[bytes, msgspec.Meta(max_length=MAX_META_BYTES)] | None
     timestamp_ns: _Nanoseconds
     dropped: _Count
+    is_default_timestamp: bool  # Only then is it known to be on the exporter's clock.
 
 
 class More(_Piece):

@@ -1,4 +1,4 @@
-"""The arguments of `framelane bridge export` and `framelane bridge import`."""
+"""The arguments of `framelane bridge export`, `import` and `keygen`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,7 +29,15 @@ _Connect = Annotated[
 ]
 _Config = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="A Zenoh configuration, for routers and TLS."),
+    typer.Option("--config", metavar="FILE", help="A Zenoh configuration, as for routers."),
+]
+_Key = Annotated[
+    Path | None,
+    typer.Option("--key", metavar="FILE", help="Encrypt, and admit only peers with this key file."),
+]
+_Insecure = Annotated[
+    bool,
+    typer.Option("--insecure", help="Allow the network with no authentication or encryption."),
 ]
 _Name = Annotated[
     str | None,
@@ -42,12 +50,31 @@ def overview(context: typer.Context) -> None:
     """Carry a lane to another machine, over Zenoh.
 
     \b
-    Example, on the camera's machine and on another:
-      framelane bridge export cam --listen tcp/10.0.0.5:7447
-      framelane bridge import cam --connect tcp/10.0.0.5:7447
+    Example, on the camera's machine and on another that has a copy of the key file:
+      framelane bridge keygen cam.key
+      framelane bridge export cam --key cam.key --listen tcp/10.0.0.5:7447
+      framelane bridge import cam --key cam.key --connect tcp/10.0.0.5:7447
     """
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
+
+
+@bridge.command("keygen")
+def make_key(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="It must not exist yet.")],
+) -> None:
+    """Make a key file for --key.
+
+    Whoever has a copy can read the lanes that are exported with it, and pose as their exporter.
+
+    \b
+    Example:
+      framelane bridge keygen cam.key
+    """
+    from framelane.bridge.key import make_key_file
+
+    make_key_file(file)
+    _report(f"Made {file}. Copy it to the other machines, keep it secret, and give it as --key.")
 
 
 @bridge.command("export")
@@ -55,19 +82,21 @@ def export_lane(
     lane: _Lane,
     listen: _Listen = None,
     connect: _Connect = None,
+    key: _Key = None,
+    insecure: _Insecure = False,
     config: _Config = None,
     name: _Name = None,
 ) -> None:
     """Offer a lane of this machine to importers.
 
-    Whoever reaches the endpoint can read the lane and make its writer wait, unless --config sets
-    up TLS with client certificates.
+    An endpoint beyond loopback needs --key. Without one, whoever reaches the endpoint can read the
+    lane and make its writer wait.
 
     \b
     Example:
-      framelane bridge export cam --listen tcp/10.0.0.5:7447
+      framelane bridge export cam --key cam.key --listen tcp/10.0.0.5:7447
     """
-    with _session(lane, listen, connect, config) as session:
+    with _session(lane, listen, connect, config, key, insecure) as session:
         from framelane.bridge.exporter import Exporter
 
         Exporter(session, lane, name or lane, _report).run()
@@ -78,6 +107,8 @@ def import_lane(
     lane: _Lane,
     connect: _Connect = None,
     listen: _Listen = None,
+    key: _Key = None,
+    insecure: _Insecure = False,
     config: _Config = None,
     name: _Name = None,
     latest: Annotated[
@@ -94,12 +125,12 @@ def import_lane(
 
     \b
     Examples:
-      framelane bridge import cam --connect tcp/10.0.0.5:7447
-      framelane bridge import door --name cam --latest --connect tcp/10.0.0.5:7447
+      framelane bridge import cam --key cam.key --connect tcp/10.0.0.5:7447
+      framelane bridge import door --name cam --latest --key cam.key --connect tcp/10.0.0.5:7447
     """
     mode: Literal["lossless", "latest"] = "latest" if latest else "lossless"
     admitted = int(group) if group and group.isdecimal() else group
-    with _session(lane, listen, connect, config) as session:
+    with _session(lane, listen, connect, config, key, insecure) as session:
         from framelane.bridge.importer import Importer
 
         Importer(session, lane, name or lane, mode, admitted, _report).run()
@@ -107,19 +138,28 @@ def import_lane(
 
 @contextlib.contextmanager
 def _session(
-    lane: str, listen: list[str] | None, connect: list[str] | None, config: Path | None
+    lane: str,
+    listen: list[str] | None,
+    connect: list[str] | None,
+    config: Path | None,
+    key_file: Path | None,
+    insecure: bool,
 ) -> Iterator["zenoh.Session"]:
     """Checks the arguments, and turns Ctrl-C and SIGTERM into a clean end of the block."""
     check_socket_address(lane, "LANE")
     if not (listen or connect or config):
         raise typer.BadParameter("give --listen, --connect or --config")
+    if key_file is not None and insecure:
+        raise typer.BadParameter("give --key or --insecure, not both")
 
     # Imported here, because Zenoh is optional.
+    from framelane.bridge.key import Key
     from framelane.bridge.session import configure, open_session
 
     try:
-        settings = configure(listen or [], connect or [], config)
-        with interruptible(), open_session(settings) as session:
+        key = None if key_file is None else Key(key_file)
+        settings = configure(listen or [], connect or [], config, key, insecure=insecure)
+        with interruptible(), open_session(settings, key, _report) as session:
             yield session
     except KeyboardInterrupt:
         _report("Stopped.")
