@@ -21,6 +21,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
+def without_secrets(text: str) -> str:
+    """A URL without its password and query, since messages end up in logs. Other text stays."""
+    scheme, separator, rest = text.partition("://")
+    place, _, query = rest.partition("?")
+    if "@" in query:  # The question mark may be part of a password.
+        place = "..."
+    return scheme + separator + place.rpartition("@")[2]
+
+
 def storable(text: str) -> str:
     """Names of files and arguments may hold bytes that are no UTF-8."""
     return text.encode(errors="backslashreplace").decode()

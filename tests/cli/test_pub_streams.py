@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from piping import finish, lasting_lines, pixels_of, published, times_of
 from support.clips import decoded, make_clip
-from support.commands import run_here, running
+from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
 from framelane.media.decoding import VideoError
@@ -88,6 +88,13 @@ def test_a_wrong_url_is_named_without_its_secrets(server, tmp_path, capsys, name
     assert f'"{url}"' in line
     assert cause in line
     assert "secret" not in line
+
+
+@pytest.mark.parametrize("password", ["secret?x", "x?secret", "secret/x", "secret@x", "x#secret"])
+def test_no_password_shows_whatever_is_in_it(capsys, password):
+    url = f"unknown://admin:{password}@127.0.0.1/cam"
+    assert "secret" not in refusal(capsys, "pub", "cam", url)
+    assert "secret" not in refusal(capsys, "pub", url, "cam", status=2)
 
 
 def test_a_dropped_connection_is_an_error(server, tmp_path, capsys):

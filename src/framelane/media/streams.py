@@ -5,11 +5,11 @@ FFmpeg waits for these without answering signals, so a command reads them on ano
 
 import contextlib
 import errno
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from framelane._text import without_secrets
 from framelane.media.conversion import to_pixels
 from framelane.media.decoding import (
     Picture,
@@ -21,12 +21,17 @@ from framelane.media.decoding import (
     require_pyav,
 )
 from framelane.media.pixel_formats import Form
+from framelane.media.tls import reporting_refusals, require_certificates
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
 _SILENCE_S = 10.0
+_OPTIONS = {
+    "rtsp_flags": "prefer_tcp",  # RTSP over UDP loses packets of large frames.
+    "http_persistent": "0",  # Or PyAV 19 aborts the process if a playlist's last segment fails.
+}
 _SEGMENTED_FORMATS = {"hls", "dash"}  # These come seconds at a time, even when they are live.
 _NO_CONNECTION = "the connection failed or broke off, or the server cannot seek in the file"
 _CAMERA_CAUSES = {
@@ -38,27 +43,42 @@ _CAMERA_CAUSES = {
 
 
 def read_stream(
-    url: str, form: Form, *, loop: bool = False, silence_s: float = _SILENCE_S
+    url: str,
+    form: Form,
+    *,
+    loop: bool = False,
+    ca_file: Path | None = None,
+    silence_s: float = _SILENCE_S,
 ) -> Iterator[tuple[Picture, bool]]:
     """Yield each picture, and whether it is live: whether the sender sets the pace.
 
     Raises:
-        VideoError: the stream cannot be opened, breaks off, or is silent for `silence_s`.
+        VideoError: the stream cannot be opened, breaks off, is silent for `silence_s`, or has a
+            TLS certificate that `ca_file`, or else the system's store, does not vouch for.
     """
     require_pyav()
     from av import ExitError, FFmpegError, InvalidDataError
 
-    name, timeline = _without_secrets(url), Timeline()
+    name, timeline = without_secrets(url), Timeline()
+    options = _OPTIONS | require_certificates(ca_file)
     try:
         while True:
-            # RTSP over UDP loses packets of large frames.
-            with open_input(url, options={"rtsp_flags": "prefer_tcp"}, timeout=silence_s) as source:
+            with (
+                reporting_refusals(name) as check_certificates,
+                open_input(url, options=options, timeout=silence_s) as source,
+            ):
                 if (stream := find_video(name, source)) is None:
                     raise VideoError(f'"{name}" is not a video')
                 is_live = not source.duration and source.format.name not in _SEGMENTED_FORMATS
                 frames = (_decode_live if is_live else decode_whole)(name, source, stream)
-                for frame, seconds in timeline.place(stream, frames):
-                    yield Picture(to_pixels(frame, form), seconds), is_live
+                try:
+                    for frame, seconds in timeline.place(stream, frames):
+                        check_certificates()
+                        yield Picture(to_pixels(frame, form), seconds), is_live
+                finally:
+                    # Waits for the decoder's threads, which need the GIL to log. PyAV 18.0 would
+                    # hold it while it frees them.
+                    stream.codec_context.flush_buffers()
             if not loop:
                 return
     except ExitError:
@@ -105,8 +125,3 @@ def _decode_live(
                 yield frame
     if frame is None:
         raise VideoError(f'"{name}" ended with no picture that can be decoded')
-
-
-def _without_secrets(url: str) -> str:
-    """Messages end up in logs, and URLs carry passwords and tokens."""
-    return re.sub(r"://.*@", "://", url.partition("?")[0])

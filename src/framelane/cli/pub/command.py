@@ -1,6 +1,7 @@
 """The arguments of `framelane pub`."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -61,6 +62,14 @@ def pub(
             f"{', '.join(PIXEL_FORMATS)}. Default: rgb24, or rgba for fmvk:.",
         ),
     ] = None,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--ca-file",
+            metavar="FILE",
+            help="The certificates to trust for TLS, in PEM form. Default: the system's store.",
+        ),
+    ] = None,
 ) -> None:
     """Publish a video, a camera, images or raw frames on a lane.
 
@@ -75,12 +84,16 @@ def pub(
       ffmpeg -i clip.mp4 -s 640x360 -pix_fmt rgb24 -f rawvideo - |
         framelane pub cam - --size 640x360
     """
+    if "://" in lane:  # Later messages would show its password.
+        raise typer.BadParameter("it is a URL. The lane comes first.", param_hint="LANE")
     check_lane(lane)
     check_device(device)
     if fps and not _SLOWEST_RATE <= fps <= _FASTEST_RATE:
         message = f"{fps:g} is neither 0 nor from {_SLOWEST_RATE} to {_FASTEST_RATE}"
         raise typer.BadParameter(message, param_hint="--fps")
     form = _parse_form(size, pix_fmt, is_fmvk=lane.startswith("fmvk:"))
+    if ca_file is not None:
+        _check_ca_file(ca_file)
 
     # Imported here, so that --help does not pay for them.
     from framelane.cli.pub.publishing import Tally, publish
@@ -88,8 +101,24 @@ def pub(
 
     tally = Tally()
     with until_stopped():
-        publish(Job(lane, source, form, device, fps, loop), frames, wait_for_readers, tally)
+        job = Job(lane, source, form, device, fps, loop, ca_file)
+        publish(job, frames, wait_for_readers, tally)
     typer.echo(f"Published {tally}.")
+
+
+def _check_ca_file(path: Path) -> None:
+    import ssl
+
+    try:
+        if path.is_file():  # FFmpeg reads it for each connection, so a pipe would not do.
+            ssl.create_default_context(cafile=path)
+            return
+        problem = "is not a file"
+    except ssl.SSLError:
+        problem = "holds no certificate in PEM form"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    raise typer.BadParameter(f'"{path}" {problem}', param_hint="--ca-file")
 
 
 def _parse_form(size: str | None, pix_fmt: str | None, *, is_fmvk: bool) -> Form:

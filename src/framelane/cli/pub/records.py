@@ -1,6 +1,7 @@
 """What the user asked of `framelane pub`, and what a source gives it."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import framelane as fl
@@ -17,6 +18,7 @@ class Job(NamedTuple):
     device: str
     fps: float | None
     loop: bool
+    ca_file: Path | None
 
     @property
     def is_fmvk(self) -> bool:

@@ -61,7 +61,7 @@ def _image_cues(job: Job, images: list[Path]) -> Iterator[Cue]:
 
 
 def _stream_cues(job: Job) -> Iterator[Cue]:
-    pictures = read_stream(job.source, job.form, loop=job.loop)
+    pictures = read_stream(job.source, job.form, loop=job.loop, ca_file=job.ca_file)
     for index, ((pixels, seconds), is_live) in enumerate(pictures):
         if is_live and job.fps:
             raise typer.BadParameter("a live stream sets its own pace", param_hint="--fps")
