@@ -16,9 +16,9 @@ from recordings import played, recorded
 from support.arrays import assert_holds, assert_same, pattern
 
 import framelane as fl
+from framelane._output import OutputFile
 from framelane.media.recording import RecordingError
 from framelane.media.recording.mcap_source import Recording
-from framelane.media.recording.output import OutputFile
 from framelane.memory.dtypes import BY_NAME
 
 # Written by the first release. It must open for ever, so never make it again.
@@ -219,6 +219,17 @@ def test_a_file_that_breaks_the_format_is_refused(tmp_path, messages, options, c
         read(tmp_path / "a.mcap")
 
 
+def test_long_doubles_play_only_on_their_own_kind_of_cpu(tmp_path, monkeypatch):
+    for name, dtype in [("plain.mcap", np.float64), ("long.mcap", np.longdouble)]:
+        with recorded(tmp_path / name) as writer:
+            writer.write(np.ones(3, dtype))
+        assert len(read(tmp_path / name)) == 1
+    monkeypatch.setattr("platform.machine", lambda: "another")
+    assert len(read(tmp_path / "plain.mcap")) == 1
+    with pytest.raises(RecordingError, match="long doubles"):
+        read(tmp_path / "long.mcap")
+
+
 def test_a_chunk_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.mcap").open("wb") as file:
         Writer(file).start("framelane")
@@ -234,7 +245,7 @@ def test_what_is_no_file_is_refused_on_both_sides(tmp_path):
         with pytest.raises(RecordingError, match=cause):
             read(tmp_path / name)
     for name, cause in [(".", "a folder"), ("gone/a.mcap", "No such file")]:
-        with pytest.raises(RecordingError, match=cause):
+        with pytest.raises(fl.Error, match=cause):
             OutputFile(tmp_path / name, overwrite=True)
 
 
@@ -246,8 +257,11 @@ def test_a_file_is_replaced_only_if_asked_even_if_it_appears_late(tmp_path):
             path.write_text("precious")
             writer.write(pattern(0))
 
-    with pytest.raises(fl.Error, match="exists"):
+    with pytest.raises(fl.Error, match="has appeared meanwhile") as caught:
         record_past_another_file()
+    (spare,) = tmp_path.glob(".framelane-*")
+    assert str(spare) in str(caught.value)
+    spare.unlink()
     assert path.read_text() == "precious"
     with recorded(path, overwrite=True) as writer:
         writer.write(pattern(0))

@@ -105,10 +105,32 @@ def test_what_no_video_can_hold_ends_the_recording_and_loses_nothing(tmp_path, d
     assert len(decode(tmp_path / "a.mp4")) == 2
 
 
-def test_a_killed_recorder_loses_at_most_a_second(tmp_path):
-    with recorded_by_command(tmp_path / "a.mp4") as (writer, recorder):
-        for index in range(70):
-            writer.write(pattern(index), meta={"pts": index / 25})
-        eventually(lambda: writer.stats().readers[0].unread == 0)
+def frames_in(path):
+    return len(decode(path)) if path.read_bytes()[4:8] == b"ftyp" else 0
+
+
+def test_a_killed_recorder_has_saved_the_frames_of_an_idle_lane(tmp_path):
+    (path := tmp_path / "a.mp4").write_text("precious")
+    with recorded_by_command(path, "--overwrite") as (writer, recorder):
+        count = 0
+        for total in (1, 2, 70):
+            for index in range(count, total):
+                writer.write(plain((index * 3, 120, 20)), meta={"pts": index**2 / 100})
+            count = total
+            eventually(lambda total=total: frames_in(path) == total)
         recorder.kill()
-    assert len(decode(tmp_path / "a.mp4")) >= 70 - 25
+    for index, picture in zip(range(70), read_video(path), strict=True):
+        assert picture.seconds == pytest.approx(index**2 / 100, abs=1e-3)
+        assert_close(picture.pixels, (index * 3, 120, 20))
+
+
+def test_the_old_file_stays_until_the_new_one_holds_a_frame(tmp_path):
+    (path := tmp_path / "a.mp4").write_text("precious")
+    room_for_the_header = ["prlimit", "--fsize=2000"]
+    with recorded_by_command(path, "--overwrite", wrapper=room_for_the_header) as (
+        writer,
+        recorder,
+    ):
+        writer.write(pattern(0, (240, 320, 3)))
+        assert outcome(recorder)[0] == 1
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]

@@ -12,7 +12,7 @@ from framelane.cli.text import size
 from framelane.errors import Error
 
 if TYPE_CHECKING:
-    from framelane.media.recording.output import OutputFile
+    from framelane._output import OutputFile
     from framelane.media.recording.recorder import Sink
 
 
@@ -46,8 +46,8 @@ def record(
     check_lane(lane)
 
     # Imported here, so that --help does not pay for them.
+    from framelane._output import OutputFile
     from framelane.lane.reader import Reader
-    from framelane.media.recording.output import OutputFile
     from framelane.media.recording.recorder import Recorder
 
     # The file comes first: a writer that waits for a reader must not start in vain.

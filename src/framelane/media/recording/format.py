@@ -17,6 +17,7 @@ from framelane.memory.layout import MAX_ARRAYS, ArraySpec, Layout, layout_of
 PROFILE = "framelane"
 VERSION_KEY = "framelane.version"
 VERSION = "1"
+MACHINE_KEY = "framelane.machine"
 MAX_RECORD_BYTES = 1 << 32  # What the mcap library reads by default.
 MAX_FRAME_BYTES = MAX_RECORD_BYTES - (4 << 20)  # The rest is for meta and the others in its chunk.
 

@@ -16,10 +16,12 @@ from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
 from framelane import __version__
+from framelane._output import OutputFile
 from framelane.lane.frame import Frame
 from framelane.media.recording.format import (
     CHUNK_HEAD,
     LENGTH,
+    MACHINE_KEY,
     MESSAGE_HEAD,
     PROFILE,
     RECORD_HEAD,
@@ -28,7 +30,6 @@ from framelane.media.recording.format import (
     Piece,
     encode_frame,
 )
-from framelane.media.recording.output import OutputFile
 
 _CHUNK_BYTES = 256 << 10
 _CHANNEL_ID = 1
@@ -38,7 +39,7 @@ _CRC = struct.Struct("<I")
 class McapSink:
     def __init__(self, file: OutputFile, topic: str) -> None:
         self._file = file
-        metadata = {VERSION_KEY: VERSION, "framelane.machine": platform.machine()}
+        metadata = {VERSION_KEY: VERSION, MACHINE_KEY: platform.machine()}
         self._channel = records.Channel(_CHANNEL_ID, topic, "msgpack", metadata, schema_id=0)
         self._waiting = bytearray()  # The messages of the next chunk.
         self._waiting_index: list[tuple[int, int]] = []  # The time and offset of each.

@@ -2,6 +2,7 @@
 
 import io
 import os
+import platform
 import stat
 import struct
 import zlib
@@ -21,6 +22,7 @@ from framelane.media.recording import RecordingError
 from framelane.media.recording.format import (
     CHUNK_HEAD,
     LENGTH,
+    MACHINE_KEY,
     MAX_RECORD_BYTES,
     MESSAGE_HEAD,
     PROFILE,
@@ -33,6 +35,7 @@ from framelane.media.recording.format import (
 from framelane.memory.limits import require_headroom
 
 _NEEDED = {Opcode.HEADER, Opcode.CHANNEL, Opcode.MESSAGE, Opcode.CHUNK, Opcode.STATISTICS}
+_LONG_DOUBLES = {"float128", "complex256"}  # The same bytes are other numbers on another CPU.
 _LARGE_BYTES = 64 << 20
 _DECOMPRESSORS = {b"lz4": lz4.frame.open, b"zstd": zstandard.open}  # Other tools add compression.
 
@@ -43,6 +46,7 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lane: int | None = None
+        self._machine = platform.machine()
         self._messages = 0
         try:
             if not stat.S_ISREG(path.stat().st_mode):
@@ -71,6 +75,7 @@ class Recording:
         try:
             for opcode, content in self._records():
                 if (frame := self._interpret(opcode, content)) is not None:
+                    self._check_types(frame)
                     frames += 1
                     yield frame
         except (ValueError, struct.error, McapError) as error:
@@ -138,6 +143,15 @@ class Recording:
         if self._lane not in (None, channel.id):
             raise self._error("holds several lanes. Filter it down to one topic.")
         self._lane = channel.id
+        self._machine = channel.metadata.get(MACHINE_KEY, self._machine)
+
+    def _check_types(self, frame: RecordedFrame) -> None:
+        is_foreign = self._machine != platform.machine()
+        if is_foreign and any(spec.dtype in _LONG_DOUBLES for spec in frame.layout.specs):
+            raise self._error(
+                f"holds long doubles of {self._machine[:20]}, which this CPU would misread. Play "
+                "it on that kind of machine."
+            )
 
     def _error(self, predicate: str) -> RecordingError:
         return RecordingError(f'"{self.path}" {predicate}')

@@ -1,4 +1,8 @@
-"""Writes frames as H.264 in a fragmented MP4 file, which plays even if it is never finished."""
+"""Writes frames as H.264 in a fragmented MP4 file, which plays even if it is never finished.
+
+FFmpeg's muxer keeps a fragment until a later frame comes, and PyAV cannot flush it. So each
+fragment has a muxer of its own, which is closed.
+"""
 
 import contextlib
 import io
@@ -10,37 +14,24 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from numpy.typing import NDArray
 
+from framelane._output import OutputFile
 from framelane.lane.frame import Frame
 from framelane.media.picture import NotAPicture, arrays_of, to_rgb
 from framelane.media.recording import RecordingError
-from framelane.media.recording.output import OutputFile
 
 _TICKS_PER_S = 90_000
 _USUAL_RATE = 30
 _LONGEST_GAP_S = 3600  # A frame's duration has 31 bits of ticks.
 _MAX_SIDE = 16384
 _MUXER_OPTIONS = {
-    "movflags": "empty_moov+default_base_moof",
-    "frag_duration": "1000000",
+    # With frag_discont, and no shifting, a fragment begins at the time of its first frame.
+    "movflags": "empty_moov+default_base_moof+frag_custom+frag_discont+skip_trailer",
+    "avoid_negative_ts": "disabled",
     "flush_packets": "1",
 }
 # The lane's writer waits for the encoder. With zerolatency it holds no frame for a kill to lose.
 _ENCODER_OPTIONS = {"preset": "ultrafast", "tune": "zerolatency", "crf": "20", "g": "60"}
 _ADVICE = "Record to an .mcap file, which holds any frame."
-
-
-class _Outbox(io.RawIOBase):
-    """Collects what FFmpeg writes, so that a full disk is not met inside its callbacks."""
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, piece: bytes) -> int:  # type: ignore[override]
-        self.pieces.append(piece)
-        return len(piece)
 
 
 class Mp4Sink:
@@ -50,8 +41,11 @@ class Mp4Sink:
         if "libx264" not in av.codecs_available:
             raise RecordingError(f"this build of PyAV cannot encode H.264. {_ADVICE}")
         self._file = file
-        self._outbox = _Outbox()
-        self._container = av.open(self._outbox, "w", "mp4", container_options=_MUXER_OPTIONS)
+        # FFmpeg writes to memory, so that a full disk is not met inside its callbacks.
+        self._header = io.BytesIO()
+        self._container = av.open(self._header, "w", "mp4", container_options=_MUXER_OPTIONS)
+        self._packets: list[av.Packet[av.VideoStream]] = []  # Those of the next fragment.
+        self._fragments = 0
         self._stream = self._container.add_stream("libx264", _USUAL_RATE, _ENCODER_OPTIONS)
         self._stream.time_base = Fraction(1, _TICKS_PER_S)
         codec = self._stream.codec_context
@@ -73,29 +67,39 @@ class Mp4Sink:
         self._advance(time_ns, _pts_of(frame))
         picture.pts = round(self._seconds * _TICKS_PER_S)
         picture.time_base = Fraction(1, _TICKS_PER_S)
-        with self._muxing():
+        with _naming_failures():
             for packet in self._stream.encode(picture):
-                packet.duration = round(self._gap_s * _TICKS_PER_S)  # It counts for the last one.
-                self._container.mux(packet)
+                # It counts for a fragment's last frame, until the next fragment's time corrects it.
+                packet.duration = round(self._gap_s * _TICKS_PER_S)
+                self._packets.append(packet)
 
     def flush(self) -> None:
-        """FFmpeg alone ends a fragment, after each second of video."""
+        if not self._packets:
+            return
+        packets, self._packets = self._packets, []
+        self._fragments += 1
+        with _naming_failures():
+            if self._fragments == 1:
+                self._container.start_encoding()
+                self._file.write(self._header.getvalue())
+            self._file.write(self._fragment_of(packets))
 
     def finish(self) -> None:
-        with self._muxing():
-            self._container.mux(self._stream.encode())
-            self._container.close()
+        self.flush()
+        self._container.close()
 
-    @contextlib.contextmanager
-    def _muxing(self) -> Iterator[None]:
-        try:
-            yield
-        except av.FFmpegError as error:
-            raise RecordingError(
-                f"FFmpeg cannot encode this: {error.strerror}. {_ADVICE}"
-            ) from None
-        pieces, self._outbox.pieces = self._outbox.pieces, []
-        self._file.write(*pieces)
+    def _fragment_of(self, packets: "list[av.Packet[av.VideoStream]]") -> memoryview:
+        output = io.BytesIO()
+        options = {**_MUXER_OPTIONS, "fragment_index": str(self._fragments)}
+        with av.open(output, "w", "mp4", container_options=options) as muxer:
+            stream = muxer.add_stream_from_template(self._stream)
+            stream.time_base = self._stream.time_base
+            muxer.start_encoding()
+            header_size = output.tell()
+            for packet in packets:
+                packet.stream = stream
+                muxer.mux(packet)
+        return output.getbuffer()[header_size:]
 
     def _advance(self, time_ns: int, pts: float | None) -> None:
         """By the presentation times while they rise, and otherwise by the times of publishing."""
@@ -125,6 +129,14 @@ class Mp4Sink:
         return (
             np.pad(pixels, ((0, rows), (0, columns), (0, 0)), "edge") if rows or columns else pixels
         )
+
+
+@contextlib.contextmanager
+def _naming_failures() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise RecordingError(f"FFmpeg cannot encode this: {error.strerror}. {_ADVICE}") from None
 
 
 def _picture_of(frame: Frame) -> NDArray[np.uint8]:

@@ -4,15 +4,16 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
+from framelane._output import OutputFile
 from framelane.errors import EndOfStream, Timeout
 from framelane.lane.frame import Frame
 from framelane.lane.reader import Reader
-from framelane.media.recording.output import OutputFile
 
 _TICK_S = 0.1
+_SYNC_GAP_S = 1.0
 _FLUSH_GAP_NS = 400_000_000
 
 
@@ -45,16 +46,25 @@ class Recorder:
         The work has a thread of its own, where no KeyboardInterrupt can tear a record in two.
         """
         self._end_ns = time.monotonic_ns() + self._seconds * 1e9
-        with ThreadPoolExecutor(1, "recorder") as pool:
+        with ThreadPoolExecutor(2, "recorder") as pool:
             work = None
             try:
                 work = pool.submit(self._record, reader)
+                pool.submit(self._sync_during, work)
                 while not wait([work], _TICK_S).done:
                     on_tick()
             finally:
                 self._end_ns = min(self._end_ns, time.monotonic_ns())
                 if work is not None:
                     work.result()
+
+    def _sync_during(self, work: Future[None]) -> None:
+        """On another thread, because the lane's writer waits for `work`.
+
+        The file reports a failure, at its next write or its end.
+        """
+        while not wait([work], _SYNC_GAP_S).done:
+            self._file.sync()
 
     def _record(self, reader: Reader) -> None:
         try:
@@ -63,6 +73,7 @@ class Recorder:
         finally:
             if self.frames:
                 self._sink.finish()
+                self._file.sync()
                 self.is_finished = True
 
     def _take_frames(self, reader: Reader) -> None:

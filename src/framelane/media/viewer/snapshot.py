@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import framelane as fl
+from framelane._output import OutputFile
 from framelane.media.picture import NotAPicture, arrays_of, is_picture, to_rgb
-from framelane.media.recording.output import OutputFile
 from framelane.media.viewer.contents import encode
 from framelane.media.viewer.tile import open_reader
 
