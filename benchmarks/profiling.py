@@ -3,7 +3,7 @@
 python -m benchmarks.profiling [--device cuda] [--off]
 
 The same processes take turns with and without a profile, so that the machine's drift cancels.
-A model on a GPU also takes turns without the gpu method, and under a CUPTI that samples nothing.
+A model on a GPU also takes turns with the gpu method.
 With --off, two such pairs take turns, before and after one of them has been profiled.
 """
 
@@ -22,30 +22,16 @@ import numpy as np
 import framelane as fl
 from benchmarks.harness import FORK, WARM_UP, describe_machine
 from benchmarks.workloads import WORKLOADS, ServedModel, Step, Workload
-from framelane.profile.cupti import driver, library, subscriber
 
 FIRST_TURN_S = 1.5
 SHORT_TURN_S = 0.025
 
 
-@contextlib.contextmanager
-def idle_cupti() -> Iterator[None]:
-    """CUPTI attached as a profile attaches it, with the launch gate, but sampling nothing."""
-    if not driver.started_devices():
-        yield
-        return
-    cupti = library.load(library.find(driver.cuda_version() // 1000))
-    with contextlib.closing(subscriber.Subscriber(cupti)) as seat:
-        subscriber.call_alone(cupti, [seat.call_that_subscribes()])
-        yield
-
-
-UNPROFILED, PROFILE = "nothing", "a profile"
+UNPROFILED, PROFILE, GPU_PROFILE = "nothing", "a profile", "a profile with gpu=True"
 TOOLS: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
     UNPROFILED: contextlib.nullcontext,
     PROFILE: lambda: fl.profile.Profile(),
-    "a profile with gpu=False": lambda: fl.profile.Profile(gpu=False),
-    "CUPTI attached and idle": idle_cupti,
+    GPU_PROFILE: lambda: fl.profile.Profile(gpu=True),
 }
 
 
@@ -140,12 +126,18 @@ def row(tool: str, unprofiled_s: np.ndarray, ratios: np.ndarray) -> str:
     return f"{tool} | {np.median(unprofiled_s) * 1e6:,.1f} | {overhead}"
 
 
+def fullest_profile(workload: Workload) -> str:
+    return (
+        GPU_PROFILE if isinstance(workload, ServedModel) and workload.device == "cuda" else PROFILE
+    )
+
+
 def measure_on(workload: Workload, seconds: float, rounds: int) -> Iterator[str]:
-    on_gpu = isinstance(workload, ServedModel) and workload.device == "cuda"
+    on_gpu = fullest_profile(workload) == GPU_PROFILE
     tools, order = list(TOOLS) if on_gpu else [UNPROFILED, PROFILE], random.Random(0)
     turns: dict[str, list[tuple[float, float]]] = {tool: [] for tool in tools}
     with warm_pair(workload) as pair:
-        pair.time_under(PROFILE, FIRST_TURN_S, is_checked=True)
+        pair.time_under(fullest_profile(workload), FIRST_TURN_S, is_checked=True)
         for _ in range(rounds):
             for tool in order.sample(tools, len(tools)):
                 turns[tool].append(pair.time_under(tool, seconds))
@@ -166,7 +158,7 @@ def measure_off(workload: Workload, seconds: float, rounds: int) -> Iterator[str
     for number in range(rounds):
         with warm_pair(workload) as profiled, warm_pair(workload) as untouched:
             before[number] = take_turns((profiled, untouched), seconds)
-            profiled.time_under(PROFILE, FIRST_TURN_S, is_checked=True)
+            profiled.time_under(fullest_profile(workload), FIRST_TURN_S, is_checked=True)
             after[number] = take_turns((profiled, untouched), seconds)
     changes = after / before
     yield f"{row('a profile that has ended', before, changes[:, 0] / changes[:, 1])} | none"

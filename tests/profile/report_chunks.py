@@ -3,14 +3,20 @@
 import subprocess
 import sys
 
+from framelane._output import OutputFile
 from framelane.profile.records import Batch, Chunk, Function, Published, StackCount, Taken
-from framelane.profile.report import summarize
+from framelane.profile.report import files, summarize
 
 MS = 1_000_000
 # Both are odd and above 2**53, so a pass through a double would change them.
 START = 2**53 + 1
 EPOCH = 2**64 - 1
 HOSTILE = '</script><img src=x onerror="alert(1)">\x1b]0;x\x07\u202e\n[bold]'
+
+
+def save(chunks, path):
+    with OutputFile(path, overwrite=True, allow_pipe=True) as file:
+        files.save(chunks, file)
 
 
 def at(ms):

@@ -80,7 +80,7 @@ def chunks_of(profile):
 
 
 def profiled(work, interval_us=None):
-    with fl.profile.Profile(interval_us) as profile:
+    with fl.profile.Profile(interval_us, gpu=True) as profile:
         work()
     return chunks_of(profile)
 
@@ -162,7 +162,7 @@ def end_a_profile_during_a_capture(parent):
         return kernels.stream.end_capture()
 
     with ThreadPoolExecutor(1) as thread:
-        with fl.profile.Profile() as profile:
+        with fl.profile.Profile(gpu=True) as profile:
             kernels.repeat(kernels.three_to_one, 0.5)
             capture = thread.submit(capture_slowly)
             began.wait(20)
@@ -238,7 +238,7 @@ def want_the_gpu_for_a_part(parent):
     kernels = Kernels()
     light = functools.partial(kernels.launch, "light", 20_000)
     heavy = functools.partial(kernels.launch, "heavy", 20_000)
-    with fl.profile.Profile(gpu=False) as outer:
+    with fl.profile.Profile() as outer:
         kernels.repeat(light, 0.3)
         inner = profiled(lambda: kernels.repeat(heavy, 0.3))
         kernels.repeat(light, 0.3)
@@ -246,8 +246,34 @@ def want_the_gpu_for_a_part(parent):
 
 
 def test_the_gpu_is_sampled_only_while_some_profile_wants_it(spawn):
-    for chunks in spawn(want_the_gpu_for_a_part).result():
-        assert shares(chunks) == {"heavy": 1}
+    outer, inner = spawn(want_the_gpu_for_a_part).result()
+    assert shares(inner) == {"heavy": 1}
+    assert {pc.kernel for chunk in outer for pc in chunk.pcs} == {"heavy"}
+
+
+def use_the_gpu_unsampled(parent):
+    with fl.profile.Profile() as profile:
+        kernels = Kernels()
+        kernels.repeat(kernels.three_to_one, 0.3)
+    return chunks_of(profile), profile.summary()
+
+
+def test_by_default_a_gpu_is_not_sampled_and_the_summary_says_how_to(spawn):
+    chunks, summary = spawn(use_the_gpu_unsampled).result()
+    assert not any(chunk.pcs for chunk in chunks)
+    assert "--gpu, or Profile(gpu=True)" in summary
+
+
+def only_load_the_driver(parent):
+    ctypes.CDLL("libcuda.so.1")  # As importing a GPU library may.
+    with fl.profile.Profile() as profile:
+        time.sleep(1.5)
+    return profile.summary(), fork_and_use_cuda()
+
+
+def test_looking_for_a_gpu_in_use_finds_none_and_starts_no_cuda(spawn):
+    summary, status_in_a_fork = spawn(only_load_the_driver).result()
+    assert ("--gpu" in summary, status_in_a_fork) == (False, 0)
 
 
 def profile_while_threads_launch(parent):
@@ -288,7 +314,7 @@ def serve_a_model(parent):
     with fl.Server("model", lambda x: model(x).mean((2, 3)), device="cuda", max_batch=4):
         parent.send()
         parent.receive()
-        with fl.profile.Profile() as profile:
+        with fl.profile.Profile(gpu=True) as profile:
             early = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             time.sleep(4)
             grown_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - early
@@ -389,7 +415,7 @@ def test_another_profiler_is_named_and_the_other_methods_go_on(spawn):
 
 def profile_on_cue(parent):
     kernels = Kernels()
-    with fl.profile.Profile() as profile:
+    with fl.profile.Profile(gpu=True) as profile:
         kernels.repeat(kernels.three_to_one, 1)
         parent.send()
         parent.receive()

@@ -159,6 +159,30 @@ with fl.Writer("cam") as writer:
         assert json.loads(saved)["framelane"]["chunks"]
 
 
+def test_an_existing_file_is_refused_before_the_command_runs(tmp_path, trace):
+    trace.write_text("precious")
+    command = script(tmp_path, f"print(open({str(trace)!r}).read())")
+    refused = run_profiler("-o", trace, *command)
+    assert (refused.returncode, refused.stdout, trace.read_text()) == (1, "", "precious")
+    assert "--overwrite" in refused.stderr
+    done = run_profiler("-o", trace, "--overwrite", *command)
+    assert (done.returncode, done.stdout) == (0, "precious\n")
+    assert load(trace)
+
+
+def test_a_file_that_appears_during_the_command_costs_neither_it_nor_the_trace(tmp_path, trace):
+    done = run_profiler("-o", trace, *script(tmp_path, f"open({str(trace)!r}, 'w').write('mine')"))
+    assert (done.returncode, trace.read_text()) == (1, "mine")
+    assert load(done.stderr.split('"')[-2])
+
+
+def test_a_profile_holds_no_password_from_a_command_line(trace):
+    url = "rtsp://admin:secret@camera/1?key=secret"
+    assert run_profiler("-o", trace, "--", sys.executable, "-c", "pass", url).returncode == 0
+    assert "rtsp://camera/1" in trace.read_text()
+    assert "secret" not in trace.read_text()
+
+
 def test_a_command_outlives_its_profiler_and_stops_sampling(tmp_path):
     source = """
 import os, threading, time
@@ -183,7 +207,7 @@ print("unsampled")
         (["--", "no-such-program"], 127, "Cannot run no-such-program: No such file"),
         (["--", ""], 2, "the command's name is empty"),
         (["--", "/"], 126, "Cannot run /: Permission denied"),
-        (["-o", "absent/trace.json", "--", "echo", "ran"], 1, "Cannot write absent/trace.json"),
+        (["-o", "absent/trace.json", "--", "echo", "ran"], 1, 'cannot write "absent/trace.json"'),
         (["--interval-us", "0", "--", "echo", "ran"], 2, "100 to 100000 microseconds"),
         (["--lane", "cam", "--", "echo", "ran"], 2, "either a command after --, or --lane"),
         (["--lane", "cam", "--seconds", "0"], 2, "must be above 0"),

@@ -7,11 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from report_chunks import batches, chunk, reads, report, writes
+from report_chunks import batches, chunk, reads, report, save, writes
 
 import framelane as fl
 from framelane.profile.records import Released
-from framelane.profile.report import load, save, summarize
+from framelane.profile.report import load, summarize
 
 VERSION_1 = Path(__file__).with_name("report_version_1.json")
 
@@ -117,7 +117,7 @@ def save_with_no_room(parent, path):
 def test_a_failed_save_keeps_the_old_file(tmp_path, spawn):
     path = tmp_path / "trace.json"
     path.write_text("old")
-    assert spawn(save_with_no_room, path).receive() == f"Cannot write {path}: File too large."
+    assert spawn(save_with_no_room, path).receive() == f'cannot write "{path}": File too large'
     assert path.read_text() == "old"
     assert os.listdir(tmp_path) == ["trace.json"]
 
@@ -156,7 +156,30 @@ def test_the_command_prints_the_summary_or_one_line(tmp_path):
     assert failed.stderr == f"framelane: Cannot read {tmp_path}: Is a directory.\n"
 
 
+def test_the_page_replaces_a_file_only_if_asked_and_keeps_it_private(tmp_path):
+    (page := tmp_path / "a.html").write_text("precious")
+    page.chmod(0o600)
+    refused = report(VERSION_1, "--html", page)
+    assert (refused.returncode, refused.stdout, page.read_text()) == (1, "", "precious")
+    assert "--overwrite" in refused.stderr
+    assert report(VERSION_1, "--html", page, "--overwrite").returncode == 0
+    assert page.read_text().startswith("<!doctype html>")
+    assert (page.stat().st_mode & 0o777, os.listdir(tmp_path)) == (0o600, ["a.html"])
+
+
+def test_the_page_can_go_to_standard_output():
+    assert "<!doctype html>" in report(VERSION_1, "--html", "/dev/stdout").stdout
+
+
+def test_a_program_may_save_its_profile_again(tmp_path):
+    with fl.profile.Profile() as profile:
+        profile.save(path := tmp_path / "trace.json")
+        early = load(path)
+    profile.save(path)
+    assert len(load(path)) > len(early)
+
+
 def test_the_page_never_replaces_the_profile(tmp_path):
     save([], path := tmp_path / "trace.json")
-    assert "would overwrite" in report(path, "--html", path).stderr
+    assert "would overwrite" in report(path, "--html", path, "--overwrite").stderr
     assert load(path) == []

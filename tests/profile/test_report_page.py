@@ -1,10 +1,8 @@
 import pytest
-from report_chunks import HOSTILE, MS, batches, chunk, reads, report, samples, writes
+from report_chunks import HOSTILE, MS, batches, chunk, reads, report, samples, save, writes
 from support.browser import open_page
 
 from framelane.profile.records import PcCount, Stall
-from framelane.profile.report import save
-from framelane.profile.report.page import save_page
 
 SHOWN = r'</script><img src=x onerror="alert(1)">\x1b]0;x\x07\u202e\n[bold]'
 
@@ -68,7 +66,8 @@ def test_the_flame_graph_zooms_searches_and_shows_blocked_time(page):
 
 def test_a_deep_sliver_stays_folded_until_it_is_sought(page, tmp_path):
     sliver = " ".join(["main", *(f"import{depth}" for depth in range(50))])
-    save_page([chunk(1, **samples(1, {"main": (99, 0), sliver: (1, 0)}))], tmp_path / "a.html", "")
+    save([chunk(1, **samples(1, {"main": (99, 0), sliver: (1, 0)}))], tmp_path / "a.json")
+    assert report(tmp_path / "a.json", "--html", tmp_path / "a.html").returncode == 0
     with open_page(page.context.browser) as other:
         other.goto((tmp_path / "a.html").as_uri())
         assert other.locator("#flames button").last.text_content() == "import0"

@@ -163,9 +163,9 @@ def test_the_notes_say_how_far_to_trust_the_rest():
 def test_times_from_a_process_whose_gpu_was_sampled_come_with_a_caution():
     pcs = [PcCount("gemm", 0, "", "", None, "selected", 10)]
     served = batches(1, every=10, queue=1, compute=1)
-    assert "--no-gpu" in summarize([chunk(1, batches=served), chunk(1, 1, pcs=pcs)])
-    assert "--no-gpu" in summarize([chunk(1, published=writes(1, every=10), pcs=pcs)])
-    assert "--no-gpu" not in summarize([chunk(1, batches=served), chunk(2, pcs=pcs)])
+    assert "without --gpu" in summarize([chunk(1, batches=served), chunk(1, 1, pcs=pcs)])
+    assert "without --gpu" in summarize([chunk(1, published=writes(1, every=10), pcs=pcs)])
+    assert "without --gpu" not in summarize([chunk(1, batches=served), chunk(2, pcs=pcs)])
 
 
 def test_an_empty_profile_is_not_called_healthy():

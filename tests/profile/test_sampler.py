@@ -102,7 +102,7 @@ def test_capabilities_give_each_methods_range_and_what_it_lacks():
     assert (gpu.method, gpu.available) == ("gpu", gpu.reason is None)
     for interval_us in python.min_interval_us, python.max_interval_us:
         assert gpu.min_interval_us <= interval_us <= gpu.max_interval_us
-        with Profile(interval_us) as profile:
+        with Profile(interval_us, gpu=True) as profile:
             pass
         assert gpu.available or gpu.reason in profile.summary()
 

@@ -18,8 +18,10 @@ from framelane.link.address import Address
 from framelane.link.vm.address import VM_SCHEMES
 
 if TYPE_CHECKING:
+    from framelane._output import OutputFile
     from framelane.link.messages import Sample
     from framelane.profile.collector import Collector
+    from framelane.profile.records import Chunk
 
 
 def profile(
@@ -51,8 +53,16 @@ def profile(
             help="Microseconds between samples, from 100 to 100000. Default: 20000.",
         ),
     ] = None,
-    no_gpu: Annotated[
-        bool, typer.Option("--no-gpu", help="Do not sample the GPU, which slows its launches.")
+    gpu: Annotated[
+        bool,
+        typer.Option(
+            "--gpu/--no-gpu",
+            help="Sample the GPU's kernels too, which slows their launch. Default: off.",
+            show_default=False,
+        ),
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace FILE, once the trace is whole.")
     ] = False,
 ) -> None:
     """Find out where a frame's time goes, across processes.
@@ -74,6 +84,7 @@ def profile(
     if seconds is not None and not seconds > 0:
         raise typer.BadParameter("it must be above 0", param_hint="--seconds")
 
+    from framelane._output import OutputFile
     from framelane.link.messages import Sample
     from framelane.profile.collector import Collector
     from framelane.profile.methods import check_interval
@@ -82,10 +93,9 @@ def profile(
         check_interval(interval_us)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--interval-us") from None
-    if output is not None:
-        _check_writable(output)
+    trace = OutputFile(output, overwrite=overwrite, allow_pipe=True) if output else None
 
-    status, request = 0, Sample(interval_us, gpu=not no_gpu)
+    status, request = 0, Sample(interval_us, gpu=gpu)
     with Collector() as collector:
         if lane is None:
             status = _launch(command or [], request, collector)
@@ -95,7 +105,7 @@ def profile(
     for note in collector.notes:
         _say(note)
     if collector.pids:
-        _present(collector, output, shares_stdout=lane is None)
+        _present(collector, trace, shares_stdout=lane is None)
     elif lane is None:
         _say("No Python process took part, so there is no profile. -E, -I and -S keep one out.")
     else:
@@ -140,20 +150,6 @@ def _socket_address(lane: str) -> Address:
     return check_socket_address(lane, "--lane")
 
 
-def _check_writable(path: Path) -> None:
-    import tempfile
-
-    try:
-        if path.is_dir():
-            raise Error(f"Cannot write {path}: it is a folder.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise Error(f"Cannot write {path}: it is read-only.")
-        if path.is_file() or not path.exists():
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}.") from None
-
-
 def _outlast_a_stop() -> None:
     """Saving can take seconds, in which an impatient second Ctrl-C would cost the whole profile."""
     # Straight to the descriptor, since the signal may come in the middle of a print.
@@ -163,20 +159,28 @@ def _outlast_a_stop() -> None:
         stop.insist[number] = signal.default_int_handler
 
 
-def _present(collector: "Collector", output: Path | None, *, shares_stdout: bool) -> None:
+def _present(collector: "Collector", trace: "OutputFile | None", *, shares_stdout: bool) -> None:
     from framelane.profile import report
 
     chunks = collector.store.chunks()
     try:
-        if output is not None:
-            report.save(chunks, output)
-    except KeyboardInterrupt:
-        _say(f"Did not save {output}.")
-        raise
+        if trace is not None:
+            _save(chunks, trace)
     finally:  # Neither a full disk nor a closed pipe costs both the trace and the summary.
         typer.echo(report.summarize(chunks), err=shares_stdout)
-    if output is not None:
-        _say(f"Saved {output}. Open it in Perfetto, or with framelane report.")
+    if trace is not None:
+        _say(f"Saved {trace.path}. Open it in Perfetto, or with framelane report.")
+
+
+def _save(chunks: list["Chunk"], trace: "OutputFile") -> None:
+    from framelane.profile import report
+
+    try:
+        with trace:
+            report.save(chunks, trace)
+    except KeyboardInterrupt:
+        _say(f"Did not save {trace.path}.")
+        raise
 
 
 def _say(line: str) -> None:

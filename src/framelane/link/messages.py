@@ -76,7 +76,7 @@ class Sample(_Message, frozen=True):
     """A profiler's Inquiry, with a socket for the samples. A writer passes it on to its readers."""
 
     interval_us: float | None
-    gpu: bool = True
+    gpu: bool = False
 
 
 class Connect(_Message, frozen=True):

@@ -1,11 +1,41 @@
 """The GPU method. When it fails, each chunk says why, and the other methods go on."""
 
 import contextlib
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from framelane.errors import DeviceError
 from framelane.profile import cupti
 from framelane.profile.records import Chunk, PcCount
+
+_DEVICE_FILES = b" /dev/nvidia"
+_FIRST_LOOK_NS = 1_000_000_000
+_HOW_TO_TURN_ON = (
+    "a GPU was in use, but sampling it is off, since that slows each kernel's launch. Turn it on "
+    "with --gpu, or Profile(gpu=True)."
+)
+
+
+class UnsampledGpu:
+    """Stands in while the method is off, and says how to turn it on if the process uses a GPU.
+
+    Such a process has mapped the driver's device files, which shows without a call to CUDA.
+    """
+
+    def __init__(self) -> None:
+        self._is_used = False
+        self._began_ns = time.monotonic_ns()
+        self._next_look_ns = self._began_ns + _FIRST_LOOK_NS
+
+    def drain_into(self, chunk: Chunk, *, may_be_last: bool) -> None:
+        if not self._is_used and (may_be_last or chunk.end_ns >= self._next_look_ns):
+            # Ever more rarely, because a large program's list of mappings is slow to read.
+            self._next_look_ns = 2 * chunk.end_ns - self._began_ns
+            with contextlib.suppress(OSError):  # The program may have used up its descriptors.
+                self._is_used = _DEVICE_FILES in Path("/proc/self/maps").read_bytes()
+        if self._is_used:
+            chunk.unavailable["gpu"] = _HOW_TO_TURN_ON
 
 
 class Gpu:

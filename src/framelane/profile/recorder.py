@@ -4,8 +4,8 @@ import os
 import sys
 import time
 
-from framelane._text import storable
-from framelane.profile.gpu import Gpu
+from framelane._text import storable, without_secrets
+from framelane.profile.gpu import Gpu, UnsampledGpu
 from framelane.profile.lanes import Lanes
 from framelane.profile.records import Chunk
 from framelane.profile.stacks import Stacks
@@ -27,6 +27,7 @@ class Recorder:
         self._stacks = Stacks(interval_us)
         self._lanes = Lanes()
         self._gpu: Gpu | None = None
+        self._unsampled_gpu = UnsampledGpu()
         self._chunk = new_chunk(interval_us)
         self._began_ns = self._chunk.start_ns
 
@@ -43,7 +44,7 @@ class Recorder:
         # The first ones are short, for processes that are killed young, as a Pool's workers are.
         start_ns = self._chunk.start_ns
         if time.monotonic_ns() - start_ns >= min(start_ns - self._began_ns, _CHUNK_NS):
-            return self._take_chunk()
+            return self._take_chunk(may_be_last=False)
         self._lanes.poll(self._chunk)
         if self._gpu is not None:
             self._gpu.poll()
@@ -53,7 +54,7 @@ class Recorder:
         """The chunk has all that was seen so far, with the last GPU samples if those end here."""
         if not then_gpu and self._gpu is not None:
             self._gpu.stop()
-        chunk = self._take_chunk()
+        chunk = self._take_chunk(may_be_last=True)
         if not then_gpu:
             self._gpu = None
         elif self._gpu is None:
@@ -75,12 +76,14 @@ class Recorder:
         self._gpu = Gpu(self._chunk.interval_us)
         self._gpu.start()
 
-    def _take_chunk(self) -> Chunk:
+    def _take_chunk(self, *, may_be_last: bool) -> Chunk:
         chunk, self._chunk = self._chunk, new_chunk(self._chunk.interval_us)
         chunk.end_ns, chunk.process = self._chunk.start_ns, self._chunk.process
         for method in (self._lanes, self._stacks, self._gpu):
             if method is not None:
                 method.drain_into(chunk)
+        if self._gpu is None:
+            self._unsampled_gpu.drain_into(chunk, may_be_last=may_be_last)
         return chunk
 
 
@@ -89,4 +92,6 @@ def _process_name() -> str:
     if current_process is not None and (name := current_process().name) != "MainProcess":
         return storable(name)[:_MAX_NAME_LENGTH]
     words = [os.path.basename(word) if os.path.isabs(word) else word for word in sys.orig_argv]
-    return storable(" ".join(" ".join(words).split()) or "python")[:_MAX_NAME_LENGTH]
+    return storable(" ".join(map(without_secrets, " ".join(words).split())) or "python")[
+        :_MAX_NAME_LENGTH
+    ]

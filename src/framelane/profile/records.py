@@ -111,4 +111,4 @@ class Chunk(msgspec.Struct, kw_only=True, omit_defaults=True):
     stacks: list[StackCount] = []
     pcs: list[PcCount] = []
     lost: dict[Method, int] = {}  # Events and samples that found a buffer full.
-    unavailable: dict[Method, str] = {}  # Why a method could not run, and how to fix that.
+    unavailable: dict[Method, str] = {}  # Why a method did not run, and how to fix that.

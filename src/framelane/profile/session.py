@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 from typing import Self
 
 from framelane.errors import Closed
@@ -12,18 +13,18 @@ from framelane.profile.store import Store
 
 
 class Profile:
-    """Records this process's lanes, Python stacks and GPU instructions during a `with` block.
+    """Records this process's lanes and Python stacks during a `with` block.
 
     Profiles may overlap, on any threads. They share one sampler, and so one interval.
 
     Args:
         interval_us: the mean gap between samples, from 100 to 100,000 microseconds. By default
             that of a profile that is running, or else 20,000.
-        gpu: False leaves the GPU alone, unless another profile samples it meanwhile. Sampling
-            slows launches, and keeps other profilers out.
+        gpu: whether to sample GPU instructions too. That slows launches, and keeps other
+            profilers out.
     """
 
-    def __init__(self, interval_us: float | None = None, *, gpu: bool = True) -> None:
+    def __init__(self, interval_us: float | None = None, *, gpu: bool = False) -> None:
         self._interval_us = check_interval(interval_us)
         self._gpu = gpu
         self._store = Store()
@@ -47,10 +48,15 @@ class Profile:
         sampler.flush()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write what has been seen so far as a trace, for Perfetto and `framelane report`."""
+        """Write what has been seen so far as a trace, for Perfetto and `framelane report`.
+
+        It replaces a file at `path`, as `numpy.save` does, but only with a whole trace.
+        """
+        from framelane._output import OutputFile
         from framelane.profile import report
 
-        report.save(self._chunks(), path)
+        with OutputFile(Path(path), overwrite=True, allow_pipe=True) as file:
+            report.save(self._chunks(), file)
 
     def summary(self) -> str:
         """The finding, then the hottest functions, kernels and stall reasons, so far."""

@@ -15,8 +15,8 @@ from framelane.profile.report.words import duration
 
 _LOST = {"lanes": "lane event", "python": "Python sample", "gpu": "GPU sample"}
 _SLOWED_LAUNCHES = (
-    "Sampling the GPU slows each kernel's launch by a microsecond or two, and the times above "
-    "include that. --no-gpu, or gpu=False, leaves it out."
+    "Sampling the GPU slows each kernel's launch, and the times above include that. For true "
+    "times, profile without --gpu or gpu=True."
 )
 
 

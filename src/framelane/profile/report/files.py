@@ -1,15 +1,13 @@
 """Saved profiles: Chrome trace JSON that also holds the chunks, under a versioned key."""
 
 import codecs
-import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Sequence
 
 import msgspec
 
+from framelane._output import OutputFile
 from framelane.errors import Error
 from framelane.profile.records import Chunk
 from framelane.profile.report.rocprof import read_rocprof
@@ -27,20 +25,18 @@ class _Trace(msgspec.Struct):
     framelane: _Contents | None = None
 
 
-def save(chunks: Sequence[Chunk], path: str | os.PathLike[str]) -> None:
-    """Write a trace that both Perfetto and `load` open. A failure leaves the old file as it was."""
+def save(chunks: Sequence[Chunk], file: OutputFile) -> None:
+    """Write a trace that both Perfetto and `load` open."""
     encode = msgspec.json.Encoder().encode
     events = trace_events(chunks)
-    with replacing(path) as file:
-        # The events come first, because some versions of Perfetto stop at an unknown key.
-        file.write(b'{"traceEvents":[\n')
-        separator = b""
-        while some := list(itertools.islice(events, 1000)):
-            file.write(separator + encode(some)[1:-1])
-            separator = b",\n"
-        file.write(b'\n],\n"framelane":')
-        file.write(encode({"version": VERSION, "chunks": list(chunks)}))
-        file.write(b"}\n")
+    # The events come first, because some versions of Perfetto stop at an unknown key.
+    file.write(b'{"traceEvents":[\n')
+    separator = b""
+    while some := list(itertools.islice(events, 1000)):
+        file.write(separator, encode(some)[1:-1])
+        separator = b",\n"
+    file.write(b'\n],\n"framelane":', encode({"version": VERSION, "chunks": list(chunks)}), b"}\n")
+    file.keep()
 
 
 def load(path: str | os.PathLike[str]) -> list[Chunk]:
@@ -59,26 +55,6 @@ def load(path: str | os.PathLike[str]) -> list[Chunk]:
         raise Error(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise Error(f"Cannot read {path}: {error}.") from error
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device must stay one.
-            with open(path, "wb") as file:
-                yield file
-            return
-        target = Path(path).resolve()
-        unfinished = target.with_name(f".framelane-{os.urandom(6).hex()}")
-        try:
-            with open(unfinished, "xb") as file:
-                yield file
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _read_trace(data: bytes) -> list[Chunk]:

@@ -2,17 +2,16 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 import msgspec
 
+from framelane._output import OutputFile
 from framelane._text import printable
 from framelane.profile.records import Chunk
 from framelane.profile.report.content import Content, content
-from framelane.profile.report.files import replacing
 from framelane.profile.report.flames import flames
 from framelane.profile.report.tables import Table
 from framelane.profile.report.words import duration, ratio
@@ -22,7 +21,7 @@ _RANKED_ROWS = 20
 _Bars = list[tuple[str, list[float]]]
 
 
-def save_page(chunks: Sequence[Chunk], path: str | os.PathLike[str], title: str) -> None:
+def save_page(chunks: Sequence[Chunk], file: OutputFile, title: str) -> None:
     report = content(chunks)
     script, style = Element("script"), Element("style")
     script.text, style.text = _asset("page.js"), _asset("page.css")
@@ -37,8 +36,8 @@ def save_page(chunks: Sequence[Chunk], path: str | os.PathLike[str], title: str)
         style,
     )
     page = _tag("html", head, _tag("body", *_sections(chunks, report, title), script), lang="en")
-    with replacing(path) as file:
-        file.write(b"<!doctype html>\n" + tostring(page, encoding="utf-8", method="html"))
+    file.write(b"<!doctype html>\n", tostring(page, encoding="utf-8", method="html"))
+    file.keep()
 
 
 def _sections(chunks: Sequence[Chunk], report: Content, title: str) -> Iterator[Element]:
