@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from benchmarks.gpu_contenders import HEIGHT, WIDTH
 from benchmarks.harness import STOP, Contender
-from framelane.memory.cuda.driver import check
+from framelane.memory.cuda.errors import check
 
 LIBRARY = ctypes.util.find_library("EGL")
 PLATFORM_DEVICE, STREAM_FIFO_LENGTH, SUPPORT_REUSE, NONE = 0x313F, 0x31FC, 0x3335, 0x3038

@@ -9,6 +9,12 @@
 
 namespace framelane {
 
+inline constexpr int kGpuSuccess = 0, kGpuNotReady = 600;
+inline constexpr int kRelaxedCaptureMode = 2;
+
+// The handle that the driver and DLPack both use for the legacy default stream.
+inline void* const kDefaultStream = reinterpret_cast<void*>(1);
+
 template <class... Arguments>
 class DriverCall {
  public:
@@ -20,6 +26,7 @@ class DriverCall {
   }
   explicit operator bool() const { return function_ != nullptr; }
   int operator()(Arguments... arguments) const { return function_(arguments...); }
+  void forget() { function_ = nullptr; }
 
  private:
   int (*function_)(Arguments...);
@@ -32,23 +39,72 @@ struct CopyAttributes {
 };
 
 struct Driver {
+  DriverCall<void**> current_context{"cuCtxGetCurrent"};
   DriverCall<void*> push_context{"cuCtxPushCurrent_v2"};
   DriverCall<void**> pop_context{"cuCtxPopCurrent_v2"};
+  DriverCall<> synchronize_context{"cuCtxSynchronize"};
+  DriverCall<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   DriverCall<void*> query_stream{"cuStreamQuery"};
+  DriverCall<void*> synchronize_stream{"cuStreamSynchronize"};
+  DriverCall<void*, void**> context_of_stream{"cuStreamGetCtx"};
+  DriverCall<void*, int*> is_capturing{"cuStreamIsCapturing"};
+  DriverCall<void*, void*, unsigned> make_stream_wait{"cuStreamWaitEvent"};
   DriverCall<void**, unsigned> create_event{"cuEventCreate"};
+  DriverCall<void*> destroy_event{"cuEventDestroy_v2"};
   DriverCall<void*, void*> record_event{"cuEventRecord"};
   DriverCall<void*> query_event{"cuEventQuery"};
+  DriverCall<void**, size_t, unsigned> allocate_pinned{"cuMemHostAlloc"};
+  DriverCall<void*> free_pinned{"cuMemFreeHost"};
+  DriverCall<void*, void*> free_in_order{"cuMemFreeAsync"};
   DriverCall<uint64_t, const void*, size_t, void*> upload{"cuMemcpyHtoDAsync_v2"};
+  DriverCall<void*, const void*, size_t, void*> copy_within{"cuMemcpyDtoDAsync_v2"};
+  // Since CUDA 12.0.
+  DriverCall<void*, unsigned long long*> id_of_stream{"cuStreamGetId", false};
+  // Since CUDA 12.5.
+  DriverCall<void*, void*> record_context{"cuCtxRecordEvent", false};
+  DriverCall<void*, void*> make_context_wait{"cuCtxWaitEvent", false};
   // Since CUDA 13.
   DriverCall<const uint64_t*, const uint64_t*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
              void*>
       copy_batch{"cuMemcpyBatchAsync_v2", false};
-  DriverCall<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 
-inline const Driver& driver() {
-  static const Driver loaded;
+inline Driver& driver() {
+  static Driver loaded;
   return loaded;
+}
+
+// Makes a context current, in the relaxed capture mode. In the default mode, most calls ruin a
+// graph capture that any thread has under way.
+class InContext {
+ public:
+  explicit InContext(void* context) {
+    driver().exchange_capture_mode(&mode_);
+    void* current = nullptr;
+    driver().current_context(&current);
+    if (current == context) return;
+    status_ = driver().push_context(context);
+    pushed_ = status_ == kGpuSuccess;
+  }
+  InContext(const InContext&) = delete;
+  ~InContext() {
+    void* popped;
+    if (pushed_) driver().pop_context(&popped);
+    driver().exchange_capture_mode(&mode_);
+  }
+
+  int status() const { return status_; }
+
+ private:
+  int mode_ = kRelaxedCaptureMode;
+  int status_ = kGpuSuccess;
+  bool pushed_ = false;
+};
+
+// Any other question about such a stream would ruin the capture. Needs the stream's context.
+inline bool is_being_captured(void* stream) {
+  int capture = 0;
+  return driver().is_capturing(stream, &capture) != kGpuSuccess || capture != 0;
 }
 
 }  // namespace framelane

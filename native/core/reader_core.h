@@ -62,6 +62,11 @@ class ReaderCore {
     if (side_.is_fifo()) wake_writer();
   }
 
+  // The caller serializes this one, which precedes unmark().
+  void leave_to_fork(uint32_t mark) {
+    if (!inherited() && token_ == 0) side_.leave_to_fork(mark);
+  }
+
   void unmark(uint32_t mark) {
     if (inherited() || is_revoked()) return;
     side_.unmark(mark);

@@ -8,6 +8,8 @@
 
 namespace framelane {
 
+class EditableMapping;
+
 struct BlockShape {
   uint32_t id;
   bool for_notes;
@@ -16,20 +18,25 @@ struct BlockShape {
   uint64_t largest;   // ...to this one.
   uint64_t stride;
   uint32_t slot_count;
-  void* owner;  // Whatever keeps the block mapped. Opaque here.
+  void* owner;                          // Whatever keeps the block mapped. Opaque here.
+  EditableMapping* editable = nullptr;  // For the views of published drafts. Null on a GPU.
 };
 
 struct Block : BlockShape {
-  explicit Block(const BlockShape& shape) : BlockShape(shape), users(shape.slot_count) {
+  explicit Block(const BlockShape& shape)
+      : BlockShape(shape), users(slot_count), is_left(slot_count) {
     for (uint32_t index = slot_count; index-- > 0;) free.push_back(index);
   }
 
   uint32_t busy() const { return slot_count - static_cast<uint32_t>(free.size()); }
+  uint32_t left() const { return std::count(is_left.begin(), is_left.end(), true); }
 
   bool retired = false;  // No slot of it is handed out again.
   uint64_t last_used = 0;
   std::vector<uint32_t> free;
   std::vector<uint8_t> users;
+  // Slots whose frame went out as a copy, and that only the views of its draft keep.
+  std::vector<bool> is_left;
 };
 
 // Its users are a draft with its views, and the published frame.
@@ -72,6 +79,7 @@ class Slots {
 
   void release(Slot slot) {
     if (!slot || --slot.block->users[slot.index] > 0) return;
+    slot.block->is_left[slot.index] = false;
     slot.block->free.push_back(slot.index);
     ++times_freed_;
   }

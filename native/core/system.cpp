@@ -14,8 +14,9 @@
 namespace framelane {
 
 uint32_t fork_count = 0;
+std::atomic<uint32_t> forks_begun{0};
 [[maybe_unused]] static const int counting_forks =
-    pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+    pthread_atfork([] { ++forks_begun; }, nullptr, [] { ++fork_count; });
 
 int checked(int result, const char* call) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), call);
@@ -38,6 +39,12 @@ Mapping::Mapping(int fd, size_t size, uint64_t offset, bool writable, bool popul
       mmap(nullptr, size_, PROT_READ | (writable ? PROT_WRITE : 0),
            MAP_SHARED | (populate ? MAP_POPULATE : 0), fd, static_cast<off_t>(offset - lead_));
   checked(pages == MAP_FAILED ? -1 : 0, "mmap");
+  address_ = static_cast<char*>(pages) + lead_;
+}
+
+Mapping::Mapping(const Mapping* original) : lead_(original->lead_), size_(original->size_) {
+  void* pages = mremap(original->first_page(), 0, size_, MREMAP_MAYMOVE);
+  checked(pages == MAP_FAILED ? -1 : 0, "mremap");
   address_ = static_cast<char*>(pages) + lead_;
 }
 

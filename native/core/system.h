@@ -1,6 +1,7 @@
 // Thin wrappers over the kernel: the clock, forks, mappings and wake-up descriptors.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
@@ -9,9 +10,9 @@
 
 namespace framelane {
 
-inline int64_t now_ns() {
+inline int64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
   timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
 }
 
@@ -25,6 +26,8 @@ inline void cpu_relax() {
 
 // Grows by one in the child of every fork.
 extern uint32_t fork_count;
+// Grows by one before every fork. If it has changed, a child may have the views that we had then.
+extern std::atomic<uint32_t> forks_begun;
 
 // Tells whether its owner was made in a parent process, whose locks and pages are not ours.
 class Birth {
@@ -42,6 +45,8 @@ void start_thread(const char* name, std::function<void()> body);
 class Mapping {
  public:
   Mapping(int fd, size_t size, uint64_t offset, bool writable, bool populate = false);
+  // The same pages at another address.
+  explicit Mapping(const Mapping* original);
   Mapping(const Mapping&) = delete;
   ~Mapping();
 

@@ -1,11 +1,29 @@
 #include "writer_core.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 namespace framelane {
+namespace {
+
+// Without glibc's on_exit the status is not known, and counts as 0.
+void call_at_exit(void (*function)(int status, void* argument), void* argument) {
+#ifdef __GLIBC__
+  on_exit(function, argument);
+#else
+  function(0, argument);
+#endif
+}
+
+void retire(Slot slot) {
+  if (slot) slot.block->retired = true;
+}
+
+}  // namespace
 
 std::shared_ptr<WriterCore> WriterCore::create(int control_fd, uint64_t epoch, bool capped) {
   return {new WriterCore(control_fd, 0, epoch, capped), destroy};
@@ -14,7 +32,7 @@ std::shared_ptr<WriterCore> WriterCore::create(int control_fd, uint64_t epoch, b
 std::shared_ptr<WriterCore> WriterCore::create_in_bar(int bar_fd, uint64_t epoch) {
   std::shared_ptr<WriterCore> core{new WriterCore(bar_fd, kBarControlOffset, epoch, false),
                                    destroy};
-  core->bar_header_.emplace(bar_fd, sizeof(BarHeader), kBarOffset, false);
+  core->bar_.emplace(bar_fd, sizeof(Bar), kBarOffset, true);
   core->waiter_.poll_with_back_off(&core->control_.as<Control>()->head);
   return core;
 }
@@ -38,8 +56,15 @@ WriterCore::Reader::Reader(uint32_t id, int page_fd, uint64_t page_offset, int s
             start) {}
 
 // A writer that was paused may find that another has taken its BAR, and must then leave it alone.
+bool WriterCore::owns_control() const {
+  return !bar_ || load_acquire(bar_->as<Bar>()->header.owner) == epoch_;
+}
+
 bool WriterCore::is_open() {
-  if (bar_header_ && load_acquire(bar_header_->as<BarHeader>()->owner) != epoch_) state_ = kFailed;
+  if (state_ == kOpen && !owns_control()) {
+    was_replaced_ = true;
+    state_ = kFailed;
+  }
   return state_ == kOpen;
 }
 
@@ -49,14 +74,25 @@ WriterCore::Claim WriterCore::claim(uint64_t size, Slot& slot) {
   if (!is_open()) return Claim::kEnded;
   if (drafts_ >= kMaxDrafts) return Claim::kTooManyDrafts;
   if (!has_room()) return Claim::kMustWait;
-  slot = slots_.take(size, false, totals_.frames);
-  if (!slot) {
-    reclaim();
-    slot = slots_.take(size, false, totals_.frames);
-  }
+  slot = take_slot(size);
   if (!slot) return Claim::kNoSlot;
   ++drafts_;
   return Claim::kGranted;
+}
+
+WriterCore::Claim WriterCore::claim_for_copy(uint64_t size, Slot draft, Slot& slot) {
+  if (inherited()) return Claim::kEnded;
+  std::lock_guard lock(mutex_);
+  if (!is_open()) return Claim::kEnded;
+  draft.block->is_left[draft.index] = true;
+  slot = take_slot(size);
+  return slot ? Claim::kGranted : Claim::kNoSlot;
+}
+
+Slot WriterCore::take_slot(uint64_t size) {
+  if (const Slot slot = slots_.take(size, false, totals_.frames)) return slot;
+  reclaim();
+  return slots_.take(size, false, totals_.frames);
 }
 
 Slot WriterCore::claim_notes(uint64_t size) {
@@ -66,18 +102,19 @@ Slot WriterCore::claim_notes(uint64_t size) {
   return slots_.take(size, true, totals_.frames);
 }
 
-uint64_t WriterCore::publish(Record& record, Slot slot, Slot notes, uint64_t size, bool copied,
+uint64_t WriterCore::publish(Record& record, Slot slot, Slot notes, uint64_t size, Filled filled,
                              bool unfinished) {
   std::lock_guard lock(mutex_);
   if (!is_open()) return 0;
   --drafts_;
   record.seq = ++totals_.frames;
   record.block = slot.block->id;
-  record.offset = slot.offset();
+  record.offset = static_cast<uint32_t>(slot.offset());
   record.notes_block = notes ? notes.block->id : 0;
   record.notes_offset = notes ? static_cast<uint32_t>(notes.offset()) : 0;
   totals_.bytes += size;
-  if (copied) totals_.bytes_copied += size;
+  if (filled != Filled::kInPlace) totals_.bytes_copied += size;
+  if (filled == Filled::kFromDraft) ++totals_.drafts_copied;
   slots_.retain(slot);
   const Frame frame{record.seq, slot, notes};
   if (unfinished || !unfinished_.empty()) {
@@ -100,7 +137,7 @@ void WriterCore::finish(uint64_t seq, bool succeeded) {
         commit(unfinished_.front().record, unfinished_.front().frame);
       }
     } else {
-      end(kFailed);
+      end(kFailed, "the GPU work behind a frame faulted");
     }
   }
   waiter_.nudge();
@@ -112,12 +149,13 @@ void WriterCore::abandon_draft() {
   --drafts_;
 }
 
-void WriterCore::release(Slot slot) {
+void WriterCore::release(Slot slot, bool never_again) {
   if (inherited()) return;
   bool freed;
   {
     std::lock_guard lock(mutex_);
     const uint64_t before = slots_.times_freed();
+    if (never_again) retire(slot);
     slots_.release(slot);
     freed = slots_.times_freed() != before;
   }
@@ -177,6 +215,7 @@ void WriterCore::reclaim() {
     if (!refresh(*reader)) continue;
     if (reader->watch.is_fifo()) below = std::min(below, reader->watch.cursor() + 1);
     reader->watch.for_each_mark([&](uint64_t seq) { marks_.push_back(seq); });
+    retire_forked(*reader);
   }
   std::sort(marks_.begin(), marks_.end());
   const auto free_unless_marked = [&](const Frame& frame) {
@@ -193,16 +232,28 @@ void WriterCore::reclaim() {
 
 // A reader that has left may still have views, or GPU work that reads them. Its slots are never
 // written again: the pool replaces them, and the kernel frees them with their last mapping.
-void WriterCore::retire_marked(const Reader& reader) {
+void WriterCore::retire_marked(Reader& reader) {
   reader.watch.for_each_mark([&](uint64_t seq) {
-    const auto retire = [&](const Frame& frame) {
+    const auto retire_if_marked = [&](const Frame& frame) {
       if (frame.seq != seq) return;
-      frame.slot.block->retired = true;
-      if (frame.notes) frame.notes.block->retired = true;
+      retire(frame.slot);
+      retire(frame.notes);
     };
-    std::for_each(queued_.begin(), queued_.end(), retire);
-    std::for_each(held_.begin(), held_.end(), retire);
+    std::for_each(queued_.begin(), queued_.end(), retire_if_marked);
+    std::for_each(held_.begin(), held_.end(), retire_if_marked);
   });
+  retire_forked(reader);
+}
+
+// Nobody learns when the views of a reader's fork die, so their slots are replaced as well.
+void WriterCore::retire_forked(Reader& reader) {
+  const uint64_t newest = reader.watch.take_forked_seq();
+  if (newest == 0) return;
+  const auto retire_if_older = [&](const Frame& frame) {
+    if (frame.seq <= newest) retire(frame.slot);
+  };
+  std::for_each(queued_.begin(), queued_.end(), retire_if_older);
+  std::for_each(held_.begin(), held_.end(), retire_if_older);
 }
 
 void WriterCore::add_block(const BlockShape& shape) {
@@ -228,8 +279,8 @@ std::vector<BlockReport> WriterCore::report_blocks() {
   reclaim();
   std::vector<BlockReport> reports;
   for (const auto& block : slots_.blocks()) {
-    reports.push_back(
-        {block->id, block->busy(), block->retired, totals_.frames - block->last_used});
+    reports.push_back({block->id, block->busy(), block->left(), block->retired,
+                       totals_.frames - block->last_used});
   }
   return reports;
 }
@@ -301,6 +352,7 @@ std::vector<ReaderReport> WriterCore::report_readers() {
 Totals WriterCore::totals() {
   std::lock_guard lock(mutex_);
   charge_wait();
+  totals_.open_drafts = drafts_;
   totals_.unfinished = unfinished_.size();
   return totals_;
 }
@@ -344,23 +396,69 @@ void WriterCore::blame_greatest_holder() {
   blame(greatest);
 }
 
-void WriterCore::end(LaneState state) {
+void WriterCore::end(LaneState state, std::string_view cause) {
   state_ = state;
   unfinished_.clear();
-  side_.end(state);
+  side_.end(state, cause);
   for (const auto& reader : readers_) reader->bell.ring();
+  if (bar_) leave_bar(state);
 }
 
-void WriterCore::close(LaneState state) {
+void WriterCore::leave_bar(LaneState state) {
+  Bar& bar = *bar_->as<Bar>();
+  for (size_t i = 0; state == kClosed && i < readers_.size(); ++i) {
+    Seat& seat = bar.seats[readers_[i]->id];
+    store_relaxed(seat.last_seq, totals_.frames);
+    store_release(seat.farewell, load_relaxed(seat.grant));
+  }
+  uint64_t owner = epoch_;
+  __atomic_compare_exchange_n(&bar.header.owner, &owner, 0, false, __ATOMIC_SEQ_CST,
+                              __ATOMIC_SEQ_CST);
+}
+
+void WriterCore::close(LaneState state, std::string_view cause) {
   std::unique_lock lock(mutex_, std::defer_lock);
   if (!inherited()) {
     lock.lock();
-    if (is_open()) end(state);
+    if (is_open()) end(state, cause);
   }
+  let_go();
+  waiter_.close();
+}
+
+void WriterCore::close_until_exit() {
+  {
+    std::lock_guard lock(mutex_);
+    awaits_exit_ = is_open();
+    if (awaits_exit_) state_ = kClosed;
+    // Left open for good, since a socket that hangs up first would tell of a death.
+    for (const auto& reader : readers_) {
+      if (awaits_exit_ && reader->socket_fd >= 0) fcntl(reader->socket_fd, F_DUPFD_CLOEXEC, 0);
+      reader->socket_fd = -1;
+    }
+    waiter_.close();
+  }
+  const auto decide = [](int status, void* core) {
+    const std::string cause =
+        status == 0 ? "" : "its program exited with status " + std::to_string(status);
+    (*static_cast<std::shared_ptr<WriterCore>*>(core))
+        ->decide_ending(status == 0 ? kClosed : kFailed, cause);
+  };
+  call_at_exit(decide, new std::shared_ptr<WriterCore>(shared_from_this()));
+}
+
+void WriterCore::decide_ending(LaneState state, std::string_view cause) {
+  if (inherited()) return;
+  std::lock_guard lock(mutex_);
+  if (!std::exchange(awaits_exit_, false)) return;
+  if (owns_control()) end(state, cause);
+  let_go();
+}
+
+void WriterCore::let_go() {
   blamed_ = nullptr;
   readers_.clear();
   control_.discard();
-  waiter_.close();
 }
 
 }  // namespace framelane

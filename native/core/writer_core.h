@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "../protocol/bar.h"
@@ -25,13 +26,14 @@ struct ReaderReport {
 };
 
 struct BlockReport {
-  uint32_t id, busy;
+  uint32_t id, busy, left;
   bool retired;
   uint64_t frames_since_use;
 };
 
 struct Totals {
-  uint64_t frames = 0, bytes = 0, bytes_copied = 0, unfinished = 0;
+  uint64_t frames = 0, bytes = 0, bytes_copied = 0, drafts_copied = 0, open_drafts = 0,
+           unfinished = 0;
   int64_t waited_ns = 0;
 };
 
@@ -41,6 +43,8 @@ class WriterCore : public std::enable_shared_from_this<WriterCore> {
   static constexpr size_t kMaxUnfinished = 32;
 
   enum class Claim { kGranted, kMustWait, kNoSlot, kTooManyDrafts, kEnded };
+  // How a frame's bytes got into its slot.
+  enum class Filled { kInPlace, kByWrite, kFromDraft };
 
   static std::shared_ptr<WriterCore> create(int control_fd, uint64_t epoch, bool capped);
   // In a BAR whose owner is `epoch`. The lane fails as soon as it has another.
@@ -49,19 +53,24 @@ class WriterCore : public std::enable_shared_from_this<WriterCore> {
   Waiter& waiter() { return waiter_; }
   uint64_t epoch() const { return epoch_; }
   uint64_t* nap() { return side_.nap(); }
+  bool was_replaced() const { return was_replaced_; }
   bool inherited() const { return birth_.inherited(); }
   LaneState state() const { return inherited() ? kClosed : state_.load(); }
 
   // A granted slot is a draft. It ends in publish() or abandon_draft(), and then in release().
   Claim claim(uint64_t size, Slot& slot);
+  // A second slot for the frame of an open draft, whose own is left to its views. It ends in
+  // release(), after publish() or not.
+  Claim claim_for_copy(uint64_t size, Slot draft, Slot& slot);
   Slot claim_notes(uint64_t size);
   // Returns the seq, or 0 when the lane has ended. An `unfinished` frame, and all after it, stay
   // hidden until finish(). Takes over `notes`.
-  uint64_t publish(Record& record, Slot slot, Slot notes, uint64_t size, bool copied,
+  uint64_t publish(Record& record, Slot slot, Slot notes, uint64_t size, Filled filled,
                    bool unfinished);
   void finish(uint64_t seq, bool succeeded);
   void abandon_draft();
-  void release(Slot slot);
+  // A slot that a fork may still see is `never_again` written.
+  void release(Slot slot, bool never_again = false);
 
   // What a waiting claim polls.
   bool may_claim();
@@ -88,7 +97,11 @@ class WriterCore : public std::enable_shared_from_this<WriterCore> {
   void blame_greatest_holder();
 
   // Tells the readers, and lets go of their pages. In a fork it only lets go.
-  void close(LaneState state);
+  void close(LaneState state, std::string_view cause = {});
+  // Takes no more frames, but tells the readers only as the process exits, by its status.
+  void close_until_exit();
+  // Tells them sooner. Does nothing unless the lane awaits the exit.
+  void decide_ending(LaneState state, std::string_view cause);
 
  private:
   struct Reader {
@@ -115,7 +128,9 @@ class WriterCore : public std::enable_shared_from_this<WriterCore> {
   WriterCore(int control_fd, uint64_t offset, uint64_t epoch, bool capped);
   static void destroy(WriterCore* core);
 
+  bool owns_control() const;
   bool is_open();
+  Slot take_slot(uint64_t size);
   uint64_t start_for(uint32_t depth) const;
   bool has_room();
   void blame(Reader* reader);
@@ -123,17 +138,22 @@ class WriterCore : public std::enable_shared_from_this<WriterCore> {
   bool refresh(Reader& reader);
   void commit(const Record& record, const Frame& frame);
   void reclaim();
-  void retire_marked(const Reader& reader);
-  void end(LaneState state);
+  void retire_marked(Reader& reader);
+  void retire_forked(Reader& reader);
+  void end(LaneState state, std::string_view cause);
+  void leave_bar(LaneState state);
+  void let_go();
 
   Birth birth_;
   std::mutex mutex_;
   Mapping control_;
-  std::optional<Mapping> bar_header_;
+  std::optional<Mapping> bar_;
   uint64_t epoch_;
   WriterSide side_;
   Waiter waiter_{-1};
   std::atomic<LaneState> state_{kOpen};
+  std::atomic<bool> was_replaced_{false};  // By another writer, in a BAR.
+  bool awaits_exit_ = false;
   Slots slots_;
   std::vector<std::unique_ptr<Reader>> readers_;
   std::deque<Unfinished> unfinished_;

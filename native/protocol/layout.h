@@ -18,7 +18,7 @@
 namespace framelane {
 
 inline constexpr uint64_t kMagic = 0x454e414c4d415246;  // "FRAMLANE"
-inline constexpr uint64_t kLayoutVersion = 1;
+inline constexpr uint64_t kLayoutVersion = 2;
 
 inline constexpr uint32_t kRingSize = 2048;
 inline constexpr uint32_t kMaxDepth = 1024;
@@ -32,6 +32,10 @@ inline constexpr size_t kApart = 128;
 inline constexpr size_t kInlineNotes = 192;
 inline constexpr uint32_t kMaxNoteSize = 1 << 20;  // For a layout, and for meta.
 inline constexpr uint64_t kSlotAlignment = 256;
+inline constexpr size_t kCauseWords = 64;
+
+// A record's flag: its timestamp is on the writer's monotonic clock, and not one that a user chose.
+inline constexpr uint32_t kMonotonicTimestamp = 1;
 
 // Describes one frame. Its notes are the encoded layout of its arrays, then its encoded meta.
 struct Record {
@@ -40,7 +44,8 @@ struct Record {
   int64_t timestamp_ns;
   int64_t published_ns;
   uint64_t skipped;  // Frames lost before they reached the writer, so far. Users' seqs count them.
-  uint64_t offset;
+  uint32_t offset;
+  uint32_t flags;
   uint32_t layout_id;  // Equal ids mean equal layouts. 0 equals none.
   uint32_t notes_offset;
   uint32_t block;        // Never 0.
@@ -80,9 +85,11 @@ struct Control {
   uint64_t horizon;               // Frames below it may have been reclaimed.
 
   alignas(kApart) uint64_t ring[kRingSize][kRecordWords];
+
+  uint64_t cause[kCauseWords];  // Why the lane failed, as UTF-8 and then zeros. Precedes `state`.
 };
 static_assert(offsetof(Control, nap) == 128 && offsetof(Control, head) == 256);
-static_assert(offsetof(Control, ring) == 384 && sizeof(Control) == 384 + kRingSize * 256);
+static_assert(offsetof(Control, ring) == 384 && sizeof(Control) == 896 + kRingSize * 256);
 
 // When the frame after `cursor` was published, or the oldest that the ring remembers.
 inline int64_t oldest_unread_ns(const Control& control, uint64_t head, uint64_t cursor) {
@@ -99,6 +106,8 @@ struct ReaderPage {
   uint64_t received;                // How many frames were taken. For statistics only.
   uint64_t marks[kMaxHeld];         // The seq of each held frame, or 0.
   uint64_t latency_ns;              // Recently, from publishing to taking. For statistics only.
+  // A fork may have views of frames up to this seq. It is stored before their marks are cleared.
+  uint64_t forked_seq;
 };
 static_assert(offsetof(ReaderPage, cursor) == 128 && offsetof(ReaderPage, marks) == 144);
 

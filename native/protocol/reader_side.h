@@ -1,7 +1,9 @@
 // A reader's steps of the slot protocol. tests/protocol/slots.pml models them.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
+#include <string>
 
 #include "atomics.h"
 #include "layout.h"
@@ -23,6 +25,13 @@ class ReaderSide {
   uint64_t received() const { return received_; }
   uint64_t head() const { return load_acquire(control_->head); }
   uint64_t state() const { return load_acquire(control_->state); }
+  std::string cause() const {
+    uint64_t words[kCauseWords + 1] = {};
+    for (size_t i = 0; state() == kFailed && i < kCauseWords; ++i) {
+      words[i] = load_relaxed(control_->cause[i]);
+    }
+    return reinterpret_cast<const char*>(words);
+  }
   uint64_t* nap() { return &page_->nap; }
 
   bool has_frame() const {
@@ -62,6 +71,12 @@ class ReaderSide {
   void note_latency(uint64_t ns) {
     latency_ns_ = latency_ns_ == 0 ? ns : latency_ns_ - latency_ns_ / 4 + ns / 4;
     store_relaxed(page_->latency_ns, latency_ns_);
+  }
+
+  // Precedes unmark() if this process has forked since it took the frame.
+  void leave_to_fork(uint32_t mark) {
+    const uint64_t seq = load_relaxed(page_->marks[mark]);
+    store_relaxed(page_->forked_seq, std::max(seq, load_relaxed(page_->forked_seq)));
   }
 
   void unmark(uint32_t mark) { store_release(page_->marks[mark], 0); }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstring>
+#include <string_view>
+#include <utility>
 
 #include "atomics.h"
 #include "layout.h"
@@ -43,7 +45,10 @@ class WriterSide {
     return head_;
   }
 
-  void end(LaneState state) {
+  void end(LaneState state, std::string_view cause) {
+    uint64_t words[kCauseWords] = {};
+    cause.copy(reinterpret_cast<char*>(words), sizeof(words));
+    for (size_t i = 0; i < kCauseWords; ++i) store_relaxed(control_->cause[i], words[i]);
     store_release(control_->state, state);
     full_fence();
   }
@@ -84,6 +89,12 @@ class ReaderWatch {
     }
   }
 
+  // Follows reading the marks. The newest frame that a fork may still see, or 0 if that is no news.
+  uint64_t take_forked_seq() {
+    const uint64_t seq = load_relaxed(page_->forked_seq);
+    return std::exchange(forked_seq_, seq) == seq ? 0 : seq;
+  }
+
   // True once for each sleep, so that a paused reader costs no system call per frame.
   bool needs_waking() {
     const uint64_t nap = load_relaxed(page_->nap);
@@ -98,6 +109,7 @@ class ReaderWatch {
   uint32_t max_held_;
   uint64_t start_;
   uint64_t cursor_;
+  uint64_t forked_seq_ = 0;
   uint64_t woken_nap_ = 0;
 };
 

@@ -11,46 +11,6 @@ namespace {
 
 static_assert(sizeof(npy_intp) == sizeof(Py_ssize_t));
 
-PyTypeObject* lease_type;
-
-void lease_dealloc(PyObject* self) {
-  auto& lease = *reinterpret_cast<Lease*>(self);
-  try {
-    if (lease.give_back) lease.give_back(lease);
-  } catch (const std::exception&) {
-    // Nothing proves that the slot is unused, so it stays taken.
-  }
-  delete lease.known;
-  Py_XDECREF(lease.region);
-  Py_XDECREF(lease.lender);
-  free_instance(self);
-}
-
-void call_lender(Lease& lease) {
-  const nb::error_scope keep_current_error;
-  nb::list streams;
-  for (size_t i = 0; lease.known && i < lease.known->streams.size(); ++i) {
-    streams.append(reinterpret_cast<uintptr_t>(lease.known->streams[i].handle));
-  }
-  try {
-    call(lease.lender, streams);
-  } catch (nb::python_error& error) {
-    error.discard_as_unraisable(lease.lender);
-  }
-}
-
-nb::object lend(nb::handle region, uintptr_t address, nb::handle on_release) {
-  Lease* lease;
-  nb::object object = new_lease(lease);
-  lease->data = reinterpret_cast<uint8_t*>(address);
-  lease->region = Py_NewRef(region.ptr());
-  if (!on_release.is_none()) {
-    lease->lender = Py_NewRef(on_release.ptr());
-    lease->give_back = call_lender;
-  }
-  return object;
-}
-
 nb::object wrap(nb::handle owner, void* data, nb::handle dtype, size_t ndim, const npy_intp* shape,
                 const npy_intp* strides, bool writable) {
   nb::object array = owned(PyArray_NewFromDescr(
@@ -77,21 +37,6 @@ void init_layout(Layout* layout, const std::vector<SpecTuple>& specs, uint64_t s
 
 }  // namespace
 
-nb::object new_lease(Lease*& lease) { return allocate(lease_type, lease); }
-
-Lease& as_lease(nb::handle object) {
-  if (Py_TYPE(object.ptr()) != lease_type) raise(PyExc_TypeError, "expected a lease");
-  return *reinterpret_cast<Lease*>(object.ptr());
-}
-
-void add_stream(Lease& lease, GpuStream stream, nb::handle owner) {
-  if (!lease.known) lease.known = new KnownStreams;
-  auto& streams = lease.known->streams;
-  if (std::find(streams.begin(), streams.end(), stream) != streams.end()) return;
-  streams.push_back(stream);
-  if (owner.is_valid() && !owner.is_none()) lease.known->owners.append(owner);
-}
-
 nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable) {
   return wrap(&lease.ob_base, lease.data + spec.offset, spec.numpy_dtype, spec.shape.size(),
               spec.shape.data(), nullptr, writable);
@@ -99,6 +44,10 @@ nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable) {
 
 void make_read_only(PyObject* numpy_array) {
   PyArray_CLEARFLAGS(reinterpret_cast<PyArrayObject*>(numpy_array), NPY_ARRAY_WRITEABLE);
+}
+
+void shift_address(PyObject* numpy_array, std::ptrdiff_t bytes) {
+  reinterpret_cast<PyArrayObject_fields*>(numpy_array)->data += bytes;
 }
 
 DenseArray as_dense_array(PyObject* object) {
@@ -112,22 +61,8 @@ DenseArray as_dense_array(PyObject* object) {
 void bind_arrays(nb::module_& module) {
   if (_import_array() < 0) throw nb::python_error();
 
-  static PyMemberDef members[] = {{"address", T_ULONG, offsetof(Lease, data), READONLY, nullptr},
-                                  {"region", T_OBJECT, offsetof(Lease, region), READONLY, nullptr},
-                                  {}};
-  PyType_Slot slots[] = {slot(Py_tp_dealloc, lease_dealloc), {Py_tp_members, members}, {}};
-  lease_type = add_type(module, "framelane._native.Lease", sizeof(Lease), slots);
-
   nb::class_<Layout>(module, "Layout").def("__init__", init_layout).def_ro("size", &Layout::size);
 
-  module.def("lend", lend, nb::arg(), nb::arg(), nb::arg().none());
-  module.def(
-      "add_stream",
-      [](nb::handle lease, uintptr_t context, uintptr_t stream, nb::handle owner) {
-        add_stream(as_lease(lease),
-                   {reinterpret_cast<void*>(context), reinterpret_cast<void*>(stream)}, owner);
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("numpy_view", [](nb::handle owner, uintptr_t address, nb::handle dtype,
                               const std::vector<Py_ssize_t>& shape,
                               const std::vector<Py_ssize_t>& strides, bool writable) {

@@ -1,12 +1,10 @@
-// What a view is made from: a layout that says where the arrays lie, and a lease on their bytes.
+// Views: arrays at the places that a layout gives, in the bytes of a lease.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "../core/gpu_fence.h"
-#include "../core/slots.h"
-#include "support.h"
+#include "lease.h"
 
 namespace framelane {
 
@@ -31,36 +29,13 @@ struct Layout {
 
 inline const Layout& as_layout(PyObject* object) { return *nb::inst_ptr<Layout>(object); }
 
-struct KnownStreams {
-  std::vector<GpuStream> streams;
-  nb::list owners;  // Keeps the streams from being destroyed.
-};
-
-// Every view refers to its lease. When the last one dies, the lease gives the slot back.
-struct Lease {
-  PyObject ob_base;
-  uint8_t* data;
-  PyObject* region;  // Keeps `data` mapped.
-  KnownStreams* known;
-  void (*give_back)(Lease&);
-  PyObject* lender;  // The rest is for `give_back`.
-  Slot slot;
-  uint32_t mark;
-  int64_t traced_seq;  // 0 unless a profile saw the frame being taken.
-};
-
-nb::object new_lease(Lease*& lease);
-Lease& as_lease(nb::handle object);
-void add_stream(Lease& lease, GpuStream stream, nb::handle owner);
-
 nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable);
 void make_read_only(PyObject* numpy_array);
+// Only for an array whose address nothing else has taken.
+void shift_address(PyObject* numpy_array, std::ptrdiff_t bytes);
 
 // A View of a layout's one array, for where NumPy cannot stand for it.
 nb::object only_view(PyObject* lease, PyObject* layout, bool writable);
-
-// The handle that the driver and DLPack both use for the legacy default stream.
-inline void* const kDefaultStream = reinterpret_cast<void*>(1);
 
 // The DLPack methods of a frame or draft `self`. They pass all but the usual case on to Python.
 // `lease` is null when `self` has let go of it.

@@ -1,4 +1,5 @@
 // DLPack capsules, out and in. The structs follow version 1 of its ABI.
+#include "../core/gpu_driver.h"
 #include "arrays.h"
 
 namespace framelane {
@@ -39,14 +40,6 @@ struct Export {
   std::vector<int64_t> shape, strides;
   nb::object lease;
 };
-
-bool interpreter_is_running() {
-#if PY_VERSION_HEX >= 0x030d0000
-  return Py_IsInitialized() && !Py_IsFinalizing();
-#else
-  return Py_IsInitialized() && !_Py_IsFinalizing();
-#endif
-}
 
 // Consumers call this from any thread, and as late as their own static destructors.
 template <class Managed>
@@ -131,19 +124,17 @@ nb::tuple describe_dlpack(nb::handle capsule) {
                         tensor.bits, tensor.lanes, shape, strides);
 }
 
-nb::object region_attribute(PyObject* lease, PyObject* name) {
+nb::object device_of(PyObject* lease) {
+  static PyObject* const name = PyUnicode_InternFromString("dlpack_device");
   return owned(PyObject_GetAttr(as_lease(lease).region, name));
 }
 
-nb::object device_of(PyObject* lease) {
-  static PyObject* const name = PyUnicode_InternFromString("dlpack_device");
-  return region_attribute(lease, name);
-}
-
-bool is_default_stream(PyObject* stream) {
+// Null for all that is not plainly a stream's handle.
+void* stream_handle(PyObject* stream) {
+  if (stream == Py_None) return kDefaultStream;
   int overflow;
-  return stream == Py_None ||
-         (PyLong_CheckExact(stream) && PyLong_AsLongAndOverflow(stream, &overflow) == 1);
+  const long handle = PyLong_CheckExact(stream) ? PyLong_AsLongAndOverflow(stream, &overflow) : 0;
+  return handle > 0 ? reinterpret_cast<void*>(handle) : nullptr;
 }
 
 }  // namespace
@@ -154,18 +145,17 @@ PyObject* dlpack_of(PyObject* self, PyObject* lease, PyObject* layout_object, bo
     static constexpr Signature<4> signature{
         "__dlpack__", {"stream", "max_version", "dl_device", "copy"}, 0, 0};
     const auto [stream, version, dl_device, copy] = signature.parse(args, given, keywords);
-    const bool is_usual = lease && !as_layout(layout_object).is_dict &&
-                          as_layout(layout_object).arrays[0].dlpack_bits != 0 &&
-                          is_default_stream(stream) && dl_device == Py_None && copy != Py_True;
+    void* const consumer = stream_handle(stream);
+    const bool is_usual = lease && !(as_lease(lease).is_sealed && as_lease(lease).context) &&
+                          !as_layout(layout_object).is_dict &&
+                          as_layout(layout_object).arrays[0].dlpack_bits != 0 && consumer &&
+                          dl_device == Py_None && copy != Py_True;
     if (!is_usual) {
       return call_hook(self, "_export", nb::handle(stream), nb::handle(version),
                        nb::handle(dl_device), nb::handle(copy));
     }
     const nb::object keep_lease = nb::borrow(lease);
-    static PyObject* const name = PyUnicode_InternFromString("context");
-    if (const auto context = nb::cast<uintptr_t>(region_attribute(lease, name))) {
-      add_stream(as_lease(lease), {reinterpret_cast<void*>(context), kDefaultStream}, {});
-    }
+    if (as_lease(lease).context) add_consumer(as_lease(lease), consumer);
     const nb::object device = device_of(lease);
     const bool versioned = version != Py_None && nb::cast<int>(nb::handle(version)[0]) >= 1;
     return export_dlpack(lease, as_layout(layout_object), 0, nb::cast<int32_t>(device[0]),

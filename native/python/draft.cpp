@@ -1,4 +1,7 @@
 // The per-frame half of framelane.Draft.
+#include "../core/copy.h"
+#include "../core/gpu_driver.h"
+#include "referrers.h"
 #include "writer.h"
 
 namespace framelane {
@@ -14,41 +17,32 @@ struct DraftObject {
   // The NumPy arrays handed out, kept so that they can be made read-only.
   PyObject *only_array, *named_arrays;
   Claimed claimed;
-  char on_host, copied;
+  char on_host, copied, is_protected, is_monotonic;
 };
 
 DraftObject& as_draft(PyObject* self) { return *reinterpret_cast<DraftObject*>(self); }
 
+using Filled = WriterCore::Filled;
+
 void release_when_idle(Lease& lease) {
   WriterCore& core = *nb::inst_ptr<WriterCore>(lease.lender);
-  if (lease.known && core.state() == kOpen) {
-    if (GpuFence fence(lease.known->streams); fence.pending()) {
-      return std::move(fence).then(
-          [core = core.shared_from_this(), slot = lease.slot](bool) { core->release(slot); });
-    }
-  }
-  core.release(lease.slot);
+  if (!lease.users) return core.release(lease.slot, lease.is_forked());
+  when_gpu_is_done(lease,
+                   [core = core.shared_from_this(), slot = lease.slot,
+                    is_forked = lease.is_forked()](bool) { core->release(slot, is_forked); });
 }
 
-// Work for which no stream was named is taken to be on the default stream.
-void assume_a_stream(DraftObject& draft) {
-  Lease& lease = as_lease(draft.lease);
-  if (!draft.on_host && !lease.known && !draft.copied) {
-    add_stream(lease, {draft.writer->context, kDefaultStream}, {});
-  }
-}
-
-void freeze(DraftObject& draft) {
-  if (draft.only_array) make_read_only(draft.only_array);
+template <class Visit>
+void for_each_array(DraftObject& draft, Visit visit) {
+  if (draft.only_array) visit(draft.only_array);
   for (Py_ssize_t i = 0; draft.named_arrays && i < PyList_GET_SIZE(draft.named_arrays); ++i) {
-    make_read_only(PyList_GET_ITEM(draft.named_arrays, i));
+    visit(PyList_GET_ITEM(draft.named_arrays, i));
   }
 }
 
 void discard_draft(DraftObject& draft) {
   if (!draft.writer) return;
-  freeze(draft);
-  assume_a_stream(draft);
+  for_each_array(draft, make_read_only);
   draft.writer->core->abandon_draft();
   const nb::object writer = nb::steal(&std::exchange(draft.writer, nullptr)->ob_base);
   Py_CLEAR(draft.only_array);
@@ -56,22 +50,110 @@ void discard_draft(DraftObject& draft) {
   Py_CLEAR(draft.lease);
 }
 
-uint64_t publish_draft(DraftObject& draft) {
-  const auto require_open = [&] {
-    if (!draft.writer) raise(call_hook(&draft.ob_base, "_finished"));
+// Whether anything has the draft's address but the arrays that we can make harmless.
+bool has_other_views(DraftObject& draft) {
+  const Lease& lease = as_lease(draft.lease);
+  // The search must stay cheap beside the copy that it may spare.
+  const size_t budget = 512 + as_layout(draft.layout).size / 1024;
+  Py_ssize_t harmless = 1 + lease.idle_views;
+  for_each_array(draft, [&](PyObject* array) {
+    const Py_ssize_t others = Py_REFCNT(array) - 1;
+    harmless += others == 0 || is_kept_by_variables(array, others, budget);
+  });
+  return Py_REFCNT(draft.lease) != harmless || lease.is_forked();
+}
+
+// From here on a library that ignores the read-only flag edits a private copy.
+void seal(DraftObject& draft) {
+  Lease& lease = as_lease(draft.lease);
+  if (std::exchange(lease.is_sealed, true) || !lease.slot.block->editable) return;
+  const uint8_t* const before = lease.data;
+  make_edits_private(lease, *lease.slot.block->editable, as_layout(draft.layout).size);
+  for_each_array(draft, [&](PyObject* array) { shift_address(array, lease.data - before); });
+}
+
+// Queues the copy behind the draft's work, and ahead of whatever its views queue later.
+GpuWork copy_on_gpu(WriterObject& writer, Lease& lease, uint8_t* to, size_t size) {
+  const GpuWork work = gpu_use(lease).work();
+  const InContext current(lease.context);
+  const auto usable = std::find_if(work.begin(), work.end(), [&](GpuStream stream) {
+    return stream.context == lease.context && !stream.is_whole_context() &&
+           !is_being_captured(stream.handle);
+  });
+  const GpuStream stream =
+      usable == work.end() ? GpuStream{lease.context, kDefaultStream} : *usable;
+  order_or_wait(work, {stream});
+  if (const int status = driver().copy_within(to, lease.data, size, stream.handle)) {
+    raise(writer.hook("_cuda_error", status));
+  }
+  order_or_wait({stream}, work);
+  return {stream};
+}
+
+void copy_on_host(Lease& lease, uint8_t* to, size_t size) {
+  const GpuWork work = lease.users ? lease.users->use.work() : GpuWork{};
+  const auto copy = [&] {
+    drain(work);
+    copy_frame(to, lease.data, size);
   };
-  require_open();
+  size < kLongCopy&& work.empty() ? copy() : without_gil(copy);
+}
+
+void require_open(DraftObject& draft) {
+  if (!draft.writer) raise(call_hook(&draft.ob_base, "_finished"));
+}
+
+// The draft keeps its slot, which its views may go on writing to.
+uint64_t publish_copy(DraftObject& draft, WriterObject& writer, Publishing& publishing) {
+  const nb::object keep_lease = nb::borrow(draft.lease);
+  Lease& lease = as_lease(keep_lease);
+  const size_t size = as_layout(draft.layout).size;
+  Claimed claimed = draft.claimed;
+  const Slot slot = claimed.slot = claim(writer, draft.layout, Py_None, lease.slot).slot;
+  uint64_t seq;
+  try {
+    // Another thread may close the writer meanwhile.
+    const nb::object keep_mapped = nb::borrow(static_cast<PyObject*>(slot.block->owner));
+    const GpuWork work = lease.context ? copy_on_gpu(writer, lease, slot.data(), size)
+                                       : (copy_on_host(lease, slot.data(), size), GpuWork{});
+    require_open(draft);
+    seq = publishing.publish(claimed, Filled::kFromDraft, work);
+  } catch (const std::exception&) {
+    writer.core->release(slot);
+    throw;
+  }
+  writer.core->release(slot);
+  return seq;
+}
+
+uint64_t publish_in_place(DraftObject& draft, Publishing& publishing) {
+  Lease& lease = as_lease(draft.lease);
+  if (draft.is_protected) seal(draft);
+  const Filled filled = draft.copied ? Filled::kByWrite : Filled::kInPlace;
+  if (!lease.users) return publishing.publish(draft.claimed, filled, {});
+  const uint64_t seq = publishing.publish(draft.claimed, filled, lease.users->use.work());
+  // The frame keeps the slot until that work is over, and no view is left to queue more.
+  if (draft.is_protected || draft.copied) lease.users->use.note_fence();
+  return seq;
+}
+
+uint64_t publish_draft(DraftObject& draft) {
+  require_open(draft);
   WriterObject& writer = *draft.writer;
   const nb::object keep_writer = nb::borrow(&writer.ob_base);
-  const Annotations annotations(writer, nb::borrow(or_none(draft.meta)).ptr(),
-                                nb::borrow(or_none(draft.timestamp_ns)).ptr());
+  Annotations annotations(writer, nb::borrow(or_none(draft.meta)).ptr(),
+                          nb::borrow(or_none(draft.timestamp_ns)).ptr());
+  annotations.is_monotonic |= draft.is_monotonic;
   Publishing publishing(writer, as_layout(draft.layout), annotations);
-  require_open();  // Python code may have run since.
-  assume_a_stream(draft);
-  const Lease& lease = as_lease(draft.lease);
-  const uint64_t seq = publishing.publish(draft.claimed, draft.copied,
-                                          lease.known ? &lease.known->streams : nullptr);
-  freeze(draft);
+  const bool needs_copy = draft.writer && draft.is_protected && has_other_views(draft);
+  require_open(draft);  // Python code may have run since.
+  // Even a draft that nothing has touched stays hidden behind a kernel that faults.
+  if (Lease& lease = as_lease(draft.lease); lease.context && !lease.users && !draft.copied) {
+    gpu_use(lease).add_unknown(lease.context);
+  }
+  const uint64_t seq =
+      needs_copy ? publish_copy(draft, writer, publishing) : publish_in_place(draft, publishing);
+  for_each_array(draft, make_read_only);
   Py_CLEAR(draft.writer);
   return seq;
 }
@@ -168,9 +250,8 @@ PyMethodDef methods[] = {
     {"publish", as_method(publish), METH_FASTCALL | METH_KEYWORDS,
      "publish($self, stream=None)\n--\n\n"
      "Hand the draft to the readers, and return its seq.\n\n"
-     "Readers see it once the work queued on `stream`, and on the draft's other known streams, "
-     "has\n"
-     "finished. This call never waits for that."},
+     "Readers see it once the work queued on the GPU has finished. Naming a `stream` narrows that\n"
+     "to its work. This call never waits for either."},
     {"discard", discard, METH_NOARGS,
      "discard($self)\n--\n\nGive the slot back unpublished. Does nothing after publish()."},
     {"__dlpack__", as_method(dlpack), METH_FASTCALL | METH_KEYWORDS, nullptr},
@@ -194,12 +275,14 @@ PyMemberDef members[] = {
     {"_lease", T_OBJECT, offsetof(DraftObject, lease), READONLY, nullptr},
     {"_layout", T_OBJECT, offsetof(DraftObject, layout), READONLY, nullptr},
     {"_writer", T_OBJECT, offsetof(DraftObject, writer), READONLY, nullptr},
+    {"_is_monotonic", T_BOOL, offsetof(DraftObject, is_monotonic), 0, nullptr},
     {"_copied", T_BOOL, offsetof(DraftObject, copied), 0, nullptr},
     {}};
 
 }  // namespace
 
-nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed) {
+nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed,
+                     bool protect) {
   const Slot slot = claimed.slot;
   // Taken first: allocating can run the collector, and so another thread's close().
   nb::object region = nb::borrow(static_cast<PyObject*>(slot.block->owner));
@@ -216,6 +299,7 @@ nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& cla
   }
   lease->data = slot.data();
   lease->region = region.release().ptr();
+  lease->context = writer.context;
   lease->slot = slot;
   lease->lender = Py_NewRef(writer.core_object);
   lease->give_back = release_when_idle;
@@ -224,6 +308,7 @@ nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& cla
   draft->device = Py_NewRef(writer.device);
   draft->claimed = claimed;
   draft->on_host = !writer.context;
+  draft->is_protected = protect && !writer.drafts_only;  // Those copy every frame out.
   return object;
 }
 

@@ -55,6 +55,7 @@ PyObject* relocated(PyObject* self, PyObject* const* args, Py_ssize_t given) {
     frame->encoded_meta = Py_XNewRef(from.encoded_meta);
     frame->device = Py_NewRef(device);
     frame->on_host = on_host == Py_True;
+    frame->is_monotonic = from.is_monotonic;
     frame->seq = from.seq;
     frame->epoch = from.epoch;
     frame->dropped = from.dropped;
@@ -93,8 +94,9 @@ PyMethodDef methods[] = {
     {"release", as_method(release), METH_FASTCALL | METH_KEYWORDS,
      "release($self, stream=None)\n--\n\n"
      "Let go of the frame. Views taken from it stay true.\n\n"
-     "The slot returns to the writer when the last view has died and the work queued on `stream`,\n"
-     "and on the frame's other known streams, has finished. This call never waits for that."},
+     "The slot returns to the writer when the last view has died and the work queued on the GPU "
+     "has\n"
+     "finished. Naming a `stream` narrows that to its work. This call never waits for either."},
     {"__dlpack__", as_method(dlpack), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"__dlpack_device__", dlpack_device, METH_NOARGS, nullptr},
     {"__enter__", return_self, METH_NOARGS, nullptr},
@@ -120,6 +122,7 @@ PyMemberDef members[] = {
     {"_tag", T_LONGLONG, offsetof(FrameObject, timestamp_ns), 0, nullptr},
     {"_published_ns", T_LONGLONG, offsetof(FrameObject, published_ns), 0, nullptr},
     {"_timestamp_ns", T_LONGLONG, offsetof(FrameObject, timestamp_ns), 0, nullptr},
+    {"_is_monotonic", T_BOOL, offsetof(FrameObject, is_monotonic), READONLY, nullptr},
     {"_seq", T_ULONGLONG, offsetof(FrameObject, seq), 0, nullptr},
     {"_epoch", T_ULONGLONG, offsetof(FrameObject, epoch), 0, nullptr},
     {"_dropped", T_ULONGLONG, offsetof(FrameObject, dropped), 0, nullptr},

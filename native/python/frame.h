@@ -12,6 +12,7 @@ struct FrameObject {
   PyObject* encoded_meta;  // Null without meta.
   PyObject* device;
   bool on_host;
+  bool is_monotonic;  // Its timestamp is a time on our monotonic clock.
   uint64_t seq, epoch, dropped;
   int64_t timestamp_ns, published_ns;
 };

@@ -21,6 +21,14 @@ void init_seated(Attachment* self, Inbox& inbox, int bar_fd, uint32_t seat, uint
   new (self) Attachment{core, inbox.waiter, inbox.held, inbox.label, epoch, true};
 }
 
+void add_block(Attachment& self, uint32_t id, nb::object region, uintptr_t address, uint64_t size) {
+  const auto context = nb::cast<uintptr_t>(region.attr("context"));
+  auto* const editable = nb::cast<EditableMapping*>(region.attr("editable"));
+  if (self.detached) return;
+  self.blocks.try_emplace(id, MappedBlock{region, reinterpret_cast<uint8_t*>(address), size,
+                                          reinterpret_cast<void*>(context), editable});
+}
+
 void detach(Attachment& self) {
   self.detached = self.hung_up = true;
   self.core->detach();
@@ -92,6 +100,11 @@ void bind_inbox(nb::module_& module) {
       .def_prop_ro("has_frame", [](Attachment& self) { return self.core->has_frame(); })
       .def_prop_ro("closed_cleanly",
                    [](Attachment& self) { return self.core->side().state() == kClosed; })
+      .def_prop_ro("cause",
+                   [](Attachment& self) {
+                     const std::string cause = self.core->side().cause();
+                     return nb::bytes(cause.data(), cause.size());
+                   })
       .def_prop_ro("head", [](Attachment& self) { return self.core->side().head(); })
       .def_prop_ro("behind_ns", [](Attachment& self) { return self.core->behind_ns(); })
       .def_ro("skipped_since", &Attachment::skipped_since)
@@ -99,13 +112,7 @@ void bind_inbox(nb::module_& module) {
       .def_prop_ro("cursor", [](Attachment& self) { return self.core->side().cursor(); })
       .def_prop_ro("received", [](Attachment& self) { return self.core->side().received(); })
       .def("next_blocks", next_blocks)
-      .def("add_block",
-           [](Attachment& self, uint32_t id, nb::object region, uintptr_t address, uint64_t size,
-              bool on_host) {
-             if (self.detached) return;
-             self.blocks.try_emplace(
-                 id, MappedBlock{region, reinterpret_cast<uint8_t*>(address), size, on_host});
-           })
+      .def("add_block", add_block)
       .def("drop_block", [](Attachment& self, uint32_t id) { self.blocks.extract(id); })
       .def("detach", detach);
 }

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "../core/reader_core.h"
-#include "support.h"
+#include "lease.h"
 #include "trace.h"
 
 namespace framelane {
@@ -13,7 +13,8 @@ struct MappedBlock {
   nb::object region;
   uint8_t* data;
   uint64_t size;
-  bool on_host;
+  void* context;              // Null on the host.
+  EditableMapping* editable;  // Null where frames are copied anyway.
 };
 
 // A reader's tie to one writer.

@@ -1,10 +1,8 @@
 #include <linux/memfd.h>
-#include <nanobind/stl/vector.h>
 #include <sys/syscall.h>
 
 #include "../core/copy.h"
-#include "../core/gpu_driver.h"
-#include "../core/gpu_fence.h"
+#include "../core/editable_mapping.h"
 #include "../core/writer_core.h"
 #include "support.h"
 
@@ -35,27 +33,6 @@ void copy(uintptr_t to, uintptr_t from, size_t size) {
   size < kLongCopy ? run() : without_gil(run);
 }
 
-// Queues copies of `size` bytes, then records `done`. Returns the driver's first failure.
-// It keeps the GIL: handing that to another worker and back would take longer than these calls.
-int upload_rows(const std::vector<uint64_t>& to, const std::vector<uint64_t>& from, size_t size,
-                bool pinned, uintptr_t stream_handle, uintptr_t done) {
-  auto* stream = reinterpret_cast<void*>(stream_handle);
-  const size_t count = std::min(to.size(), from.size());
-  int status = 0;
-  if (pinned && count > 1 && driver().copy_batch) {
-    std::vector<size_t> sizes(count, size);
-    CopyAttributes attributes;
-    size_t first = 0;
-    status = driver().copy_batch(to.data(), from.data(), sizes.data(), count, &attributes, &first,
-                                 1, stream);
-  } else {
-    for (size_t i = 0; i < count && status == 0; ++i) {
-      status = driver().upload(to[i], reinterpret_cast<void*>(from[i]), size, stream);
-    }
-  }
-  return status != 0 ? status : driver().record_event(reinterpret_cast<void*>(done), stream);
-}
-
 // Touching every page of a large block takes a while.
 void init_mapping(Mapping* self, int fd, size_t size, uint64_t offset, bool writable,
                   bool populate) {
@@ -81,20 +58,39 @@ NB_MODULE(_native, module) {
 
   nb::class_<Mapping>(module, "Mapping")
       .def("__init__", init_mapping)
+      .def(nb::init<const Mapping*>())
       .def_prop_ro("address", [](const Mapping& self) {
         return reinterpret_cast<uintptr_t>(self.as<void>());
       });
+  nb::class_<EditableMapping>(module, "EditableMapping")
+      .def(
+          "__init__",
+          [](EditableMapping* self, int fd, size_t size, uint64_t offset, const Mapping& shared) {
+            new (self) EditableMapping(fd, size, offset, shared.as<uint8_t>());
+          },
+          nb::keep_alive<1, 5>())
+      .def("shared_address_of", [](const EditableMapping& self, uintptr_t address) {
+        return reinterpret_cast<uintptr_t>(
+            self.shared_address_of(reinterpret_cast<uint8_t*>(address)));
+      });
+  nb::class_<ReadOnlyNotice>(module, "ReadOnlyNotice")
+      .def(
+          "__init__",
+          [](ReadOnlyNotice* self, const Mapping& mapping, size_t size) {
+            new (self) ReadOnlyNotice(mapping.as<uint8_t>(), size);
+          },
+          nb::keep_alive<1, 2>());
   nb::class_<Waiter::Ticket>(module, "Ticket").def_ro("fd", &Waiter::Ticket::fd);
   module.def("create_sealable_file", create_sealable_file);
   module.def("copy", copy);
-  module.def("upload_rows", upload_rows);
-  module.def("stop_gpu_watcher", &GpuFence::stop_watching);
 
   bind_arrays(module);
   bind_bar(module);
   bind_dlpack(module);
   bind_frame(module);
   bind_draft(module);
+  bind_gpu(module);
+  bind_lease(module);
   bind_reader(module);
   bind_inbox_set(module);
   bind_pc_samples(module);

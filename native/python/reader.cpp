@@ -15,6 +15,10 @@ struct ReaderObject {
 // So many lost races in a row mean a broken writer. Sleeping then keeps the timeout in force.
 constexpr int kMaxRetries = 1000;
 
+// A fault keeps its frame in this count for good, and is probably an in-place write to it.
+std::atomic<uint32_t> gpu_frames_in_use{0};
+std::atomic<bool> gpu_frame_faulted{false};
+
 void unmark_when_idle(Lease& lease) {
   Attachment& attachment = *nb::inst_ptr<Attachment>(lease.lender);
   --*attachment.held;
@@ -22,17 +26,15 @@ void unmark_when_idle(Lease& lease) {
     trace::record(trace::kReleased, attachment.label.ptr(),
                   {int64_t(attachment.epoch), lease.traced_seq, now_ns(), 0, 0});
   }
-  if (attachment.detached) return;
-  if (lease.known) {
-    if (GpuFence fence(lease.known->streams); fence.pending()) {
-      return std::move(fence).then(
-          [core = attachment.core, waiter = attachment.waiter, mark = lease.mark](bool) {
-            core->unmark(mark);
-            waiter->nudge();
-          });
-    }
-  }
-  attachment.core->unmark(lease.mark);
+  if (lease.is_forked()) attachment.core->leave_to_fork(lease.mark);
+  if (!lease.users && !lease.context) return attachment.core->unmark(lease.mark);
+  when_gpu_is_done(lease, [core = attachment.core, waiter = attachment.waiter, mark = lease.mark,
+                           on_gpu = lease.context != nullptr](bool succeeded) {
+    if (on_gpu && succeeded) --gpu_frames_in_use;
+    if (on_gpu && !succeeded) gpu_frame_faulted = true;
+    core->unmark(mark);
+    waiter->nudge();
+  });
 }
 
 // One attempt to turn the next record into a Frame. Whatever goes wrong, the cursor moves only
@@ -58,7 +60,11 @@ class Taking {
   Outcome take(PyObject* stream, nb::object& result) {
     ReaderCore& core = *attachment_.core;
     ReaderSide& side = core.side();
-    if (*attachment_.held >= side.max_held()) raise(hook("_too_many_held"));
+    if (*attachment_.held >= side.max_held()) {
+      hook("_make_room");  // It raises unless the collector has freed a frame.
+      return Outcome::kRetry;
+    }
+    if (!attachment_.on_host && gpu_frame_faulted) raise(hook("_gpu_faulted"));
     const uint64_t cursor = side.cursor();
 
     // Allocation can run the collector and so other threads, which must not find a half-set mark.
@@ -87,6 +93,7 @@ class Taking {
     frame->dropped = record_.seq - cursor - 1 + skipped;
     frame->timestamp_ns = record_.timestamp_ns;
     frame->published_ns = record_.published_ns;
+    frame->is_monotonic = record_.flags & kMonotonicTimestamp;
     if (attachment_.moves_frames) result = hook("_move", result, handle_);
     if (stream != Py_None) call_hook(result, "_use_on", nb::handle(stream));
 
@@ -120,7 +127,8 @@ class Taking {
   }
 
   uint8_t* within(const MappedBlock& block, uint64_t offset, uint64_t size, bool on_host) const {
-    if (block.on_host != on_host || offset > block.size || size > block.size - offset) {
+    if ((block.context == nullptr) != on_host || offset > block.size ||
+        size > block.size - offset) {
       reject("a frame lies outside its block");
     }
     return block.data + offset;
@@ -164,8 +172,13 @@ class Taking {
     if (record_.offset % kSlotAlignment != 0) reject("a frame is misaligned");
     const MappedBlock* block = find_block(record_.block);
     if (!block) return false;
-    lease.data = within(*block, record_.offset, as_layout(frame.layout).size, attachment_.on_host);
+    const uint64_t size = as_layout(frame.layout).size;
+    lease.data = within(*block, record_.offset, size, attachment_.on_host);
     lease.region = Py_NewRef(block->region.ptr());
+    lease.is_frame = true;
+    lease.context = block->context;
+    if (lease.context) ++gpu_frames_in_use;
+    if (block->editable) make_edits_private(lease, *block->editable, size);
     return true;
   }
 
@@ -271,7 +284,7 @@ PyMethodDef methods[] = {
     {"read", as_method(read), METH_FASTCALL | METH_KEYWORDS,
      "read($self, timeout=None, *, stream=None)\n--\n\n"
      "Return the next frame, waiting at most `timeout` seconds.\n\n"
-     "`stream` is a CUDA stream that will use the frame. Its slot is kept until that work ends.\n\n"
+     "`stream` is the CUDA stream that will use the frame. Its slot then waits for no other.\n\n"
      "Raises:\n"
      "    Timeout: no frame came in time.\n"
      "    EndOfStream: the writer closed the lane and every frame has been read.\n"
@@ -284,6 +297,7 @@ PyMethodDef methods[] = {
 
 void bind_reader(nb::module_& module) {
   bind_inbox(module);
+  module.def("holds_gpu_frames", [] { return gpu_frames_in_use > 0; });
   PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
                          slot(Py_tp_iter, PyObject_SelfIter),
                          slot(Py_tp_iternext, iterate),

@@ -22,6 +22,8 @@ void bind_arrays(nb::module_& module);
 void bind_bar(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 void bind_frame(nb::module_& module);
+void bind_gpu(nb::module_& module);
+void bind_lease(nb::module_& module);
 void bind_draft(nb::module_& module);
 void bind_reader(nb::module_& module);
 void bind_inbox_set(nb::module_& module);
@@ -51,6 +53,14 @@ inline nb::object owned(PyObject* result) {
 }
 
 inline PyObject* or_none(PyObject* object) { return object ? object : Py_None; }
+
+inline bool interpreter_is_running() {
+#if PY_VERSION_HEX >= 0x030d0000
+  return Py_IsInitialized() && !Py_IsFinalizing();
+#else
+  return Py_IsInitialized() && !_Py_IsFinalizing();
+#endif
+}
 
 // Runs the body of a CPython slot. An empty result stands for an error that is already set.
 template <class Body>

@@ -8,8 +8,9 @@ struct ViewObject {
   PyObject ob_base;
   PyObject *lease, *layout;
   size_t index;
-  uint8_t* address;
-  char writable;
+  uint64_t offset;
+  bool writable;
+  bool is_idle;  // Counted in the lease's `idle_views`.
 };
 
 PyTypeObject* view_type;
@@ -18,14 +19,17 @@ ViewObject& as_view(PyObject* self) { return *reinterpret_cast<ViewObject*>(self
 
 nb::object make(PyTypeObject* type, nb::object lease, nb::object layout, size_t index,
                 bool writable) {
-  uint8_t* address = as_lease(lease).data + as_layout(layout.ptr()).arrays.at(index).offset;
+  Lease& leased = as_lease(lease);
+  const uint64_t offset = as_layout(layout.ptr()).arrays.at(index).offset;
   ViewObject* view;
   nb::object object = allocate(type, view);
   view->lease = lease.release().ptr();
   view->layout = layout.release().ptr();
   view->index = index;
-  view->address = address;
+  view->offset = offset;
   view->writable = writable;
+  view->is_idle = true;
+  ++leased.idle_views;
   return object;
 }
 
@@ -42,13 +46,37 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject*) {
   });
 }
 
+void end_idleness(ViewObject& view) {
+  if (std::exchange(view.is_idle, false)) --as_lease(view.lease).idle_views;
+}
+
 void dealloc(PyObject* self) {
+  end_idleness(as_view(self));
   Py_XDECREF(as_view(self).lease);
   Py_XDECREF(as_view(self).layout);
   free_instance(self);
 }
 
-PyObject* data_ptr(PyObject* self, PyObject*) { return PyLong_FromVoidPtr(as_view(self).address); }
+PyObject* get_address(PyObject* self, void*) {
+  return PyLong_FromVoidPtr(as_lease(as_view(self).lease).data + as_view(self).offset);
+}
+
+PyObject* get_writable(PyObject* self, void*) {
+  return PyBool_FromLong(as_view(self).writable && !as_lease(as_view(self).lease).is_sealed);
+}
+
+PyObject* data_ptr(PyObject* self, PyObject*) {
+  return guarded([&] {
+    Lease& lease = as_lease(as_view(self).lease);
+    if (lease.context) gpu_use(lease).add_unknown(lease.context);
+    return owned(get_address(self, nullptr));
+  });
+}
+
+PyObject* note_borrower(PyObject* self, PyObject*) {
+  end_idleness(as_view(self));
+  Py_RETURN_NONE;
+}
 
 PyObject* serve_frames(PyObject* type, PyObject*) {
   view_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(type));
@@ -59,15 +87,19 @@ PyMethodDef methods[] = {
     {"data_ptr", data_ptr, METH_NOARGS,
      "data_ptr($self)\n--\n\n"
      "The address of the first element, for a kernel of your own. It holds while the view does.\n\n"
-     "Name the kernel's stream with `stream=` when reading, releasing, loaning or publishing."},
+     "Do not write to a draft's address after publishing: that reaches the readers."},
+    {"_note_borrower", note_borrower, METH_NOARGS, nullptr},
     {"_serve_frames", serve_frames, METH_NOARGS | METH_CLASS, nullptr},
     {}};
 
 PyMemberDef members[] = {{"_lease", T_OBJECT, offsetof(ViewObject, lease), READONLY, nullptr},
                          {"_layout", T_OBJECT, offsetof(ViewObject, layout), READONLY, nullptr},
                          {"_index", T_ULONG, offsetof(ViewObject, index), READONLY, nullptr},
-                         {"_writable", T_BOOL, offsetof(ViewObject, writable), READONLY, nullptr},
                          {}};
+
+PyGetSetDef properties[] = {{"_address", get_address, nullptr, nullptr, nullptr},
+                            {"_writable", get_writable, nullptr, nullptr, nullptr},
+                            {}};
 
 }  // namespace
 
@@ -77,11 +109,9 @@ nb::object only_view(PyObject* lease, PyObject* layout, bool writable) {
 }
 
 void bind_view(nb::module_& module) {
-  PyType_Slot slots[] = {slot(Py_tp_new, construct),
-                         slot(Py_tp_dealloc, dealloc),
-                         {Py_tp_methods, methods},
-                         {Py_tp_members, members},
-                         {}};
+  PyType_Slot slots[] = {slot(Py_tp_new, construct), slot(Py_tp_dealloc, dealloc),
+                         {Py_tp_methods, methods},   {Py_tp_getset, properties},
+                         {Py_tp_members, members},   {}};
   view_type = add_type(module, "framelane._native.ViewBase", sizeof(ViewObject), slots);
 }
 

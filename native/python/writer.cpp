@@ -1,6 +1,7 @@
 #include "writer.h"
 
 #include "../core/copy.h"
+#include "referrers.h"
 #include "trace.h"
 #include "wait.h"
 
@@ -10,6 +11,7 @@ Annotations::Annotations(WriterObject& writer, PyObject* meta, PyObject* timesta
   if (timestamp != Py_None) {
     int overflow;
     has_timestamp = true;
+    is_monotonic = false;
     timestamp_ns = PyLong_AsLongLongAndOverflow(timestamp, &overflow);
     if (PyErr_Occurred()) raise(PyExc_TypeError, "timestamp_ns must be an integer, or None");
     if (overflow) raise(PyExc_ValueError, "timestamp_ns must fit in 64 bits");
@@ -45,16 +47,17 @@ Publishing::~Publishing() {
   if (notes_) writer_.core->release(notes_);
 }
 
-uint64_t Publishing::publish(const Claimed& claimed, bool copied,
-                             const std::vector<GpuStream>* streams) {
+uint64_t Publishing::publish(const Claimed& claimed, WriterCore::Filled filled,
+                             const GpuWork& work) {
   WriterCore& core = *writer_.core;
   record_.published_ns = now_ns();
   record_.timestamp_ns =
       annotations_.has_timestamp ? annotations_.timestamp_ns : record_.published_ns;
+  record_.flags = annotations_.is_monotonic ? kMonotonicTimestamp : 0;
   const auto submit = [&](bool unfinished) {
     const uint64_t seq =
-        core.publish(record_, claimed.slot, notes_, layout_.size, copied, unfinished);
-    if (seq == 0) raise(writer_.hook("_ended"));
+        core.publish(record_, claimed.slot, notes_, layout_.size, filled, unfinished);
+    if (seq == 0) return seq;
     notes_ = {};
     if (claimed.asked_ns != 0) {
       trace::record(trace::kPublished, writer_.label,
@@ -63,12 +66,13 @@ uint64_t Publishing::publish(const Claimed& claimed, bool copied,
     }
     return seq;
   };
-  if (!streams) return submit(false) + record_.skipped;
-  GpuFence fence(*streams);
-  if (!fence.pending()) return submit(false) + record_.skipped;
-  const uint64_t seq = submit(true);
-  std::move(fence).then(
-      [core = core.shared_from_this(), seq](bool succeeded) { core->finish(seq, succeeded); });
+  GpuFence fence(work);
+  const uint64_t seq = submit(fence.pending());
+  if (fence.pending()) {  // Even if the lane has ended, since its memory is freed behind fences.
+    std::move(fence).then(
+        [core = core.shared_from_this(), seq](bool succeeded) { core->finish(seq, succeeded); });
+  }
+  if (seq == 0) raise(writer_.hook("_ended"));
   return seq + record_.skipped;
 }
 
@@ -98,7 +102,9 @@ class Waiting {
   bool begun_ = false;
 };
 
-Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout) {
+}  // namespace
+
+Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout, Slot original) {
   WriterCore& core = *writer.core;
   Waiter& waiter = core.waiter();
   const int64_t asked_ns = trace::stamp();
@@ -108,7 +114,8 @@ Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout) {
     const uint64_t nudges = waiter.nudges();
     const auto nudged = [&] { return waiter.nudges() != nudges; };
     Slot slot;
-    switch (core.claim(as_layout(layout.ptr()).size, slot)) {
+    const uint64_t size = as_layout(layout.ptr()).size;
+    switch (original ? core.claim_for_copy(size, original, slot) : core.claim(size, slot)) {
       case WriterCore::Claim::kGranted:
         wait.succeeded();
         return {slot, asked_ns, asked_ns != 0 ? now_ns() : 0};
@@ -118,20 +125,23 @@ Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout) {
         break;
       case WriterCore::Claim::kNoSlot: {
         const uint64_t freed = core.times_freed();
-        if (nb::cast<bool>(writer.hook("_grow", layout))) break;
+        if (nb::cast<bool>(writer.hook("_grow", layout, bool(original)))) break;
         core.blame_greatest_holder();
         waiting.begin();
         in_time = wait.until(core.nap(), [&] { return nudged() || core.times_freed() != freed; });
         break;
       }
       case WriterCore::Claim::kTooManyDrafts:
-        raise(writer.hook("_too_many_drafts"));
+        writer.hook("_make_room");  // It raises unless the collector has freed a draft.
+        break;
       case WriterCore::Claim::kEnded:
         raise(writer.hook("_ended"));
     }
   }
   raise(writer.hook("_timed_out", nb::handle(timeout)));
 }
+
+namespace {
 
 // Whether `a` and `b` are equal and can never change, so that one layout serves both for good.
 bool same_constant(PyObject* a, PyObject* b) {
@@ -195,7 +205,8 @@ uint64_t write_dense(WriterObject& writer, const void* data, nb::handle layout_o
       const nb::object keep_mapped = nb::borrow(static_cast<PyObject*>(slot.block->owner));
       without_gil([&] { copy_frame(slot.data(), data, layout.size); });
     }
-    seq = Publishing(writer, layout, annotations).publish(claimed, true, nullptr);
+    seq =
+        Publishing(writer, layout, annotations).publish(claimed, WriterCore::Filled::kByWrite, {});
   } catch (const std::exception&) {
     writer.core->abandon_draft();
     writer.core->release(slot);
@@ -226,11 +237,13 @@ PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObjec
 
 PyObject* loan(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
   return guarded([&] {
-    static constexpr Signature<4> signature{"loan", {"shape", "dtype", "timeout", "stream"}, 1, 2};
-    const auto [shape, dtype, timeout, stream] = signature.parse(args, given, keywords);
+    static constexpr Signature<5> signature{
+        "loan", {"shape", "dtype", "timeout", "stream", "protect"}, 1, 2};
+    const auto [shape, dtype, timeout, stream, protect] = signature.parse(args, given, keywords);
     WriterObject& writer = as_writer(self);
     const nb::object layout = layout_to_loan(writer, shape, dtype);
-    nb::object draft = new_draft(writer, layout, claim(writer, layout, timeout));
+    const bool is_protected = protect == Py_None || nb::bool_(nb::handle(protect));
+    nb::object draft = new_draft(writer, layout, claim(writer, layout, timeout), is_protected);
     if (stream != Py_None) call_hook(draft, "_use_on", nb::handle(stream));
     return draft;
   });
@@ -238,9 +251,10 @@ PyObject* loan(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   return guarded([&]() -> nb::object {
-    static constexpr Signature<5> signature{
-        "_bind", {"core", "draft_type", "device", "context", "label"}, 5, 5};
-    const auto [core, draft_type, device, context, label] = signature.parse(args, given, nullptr);
+    static constexpr Signature<6> signature{
+        "_bind", {"core", "draft_type", "device", "context", "label", "on_drop"}, 6, 6};
+    const auto [core, draft_type, device, context, label, on_drop] =
+        signature.parse(args, given, nullptr);
     auto& writer = *reinterpret_cast<WriterObject*>(self);
     if (writer.core) raise(PyExc_ValueError, "a writer cannot be opened twice");
     writer.context = reinterpret_cast<void*>(nb::cast<uintptr_t>(nb::handle(context)));
@@ -249,15 +263,43 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
     writer.draft_type = Py_NewRef(draft_type);
     writer.device = Py_NewRef(device);
     writer.label = Py_NewRef(label);
+    writer.on_drop = Py_NewRef(on_drop);
     return nb::none();
   });
 }
 
+// The collector holds a reference of its own, and a deallocator does not.
+void finalize(PyObject* self) {
+  reinterpret_cast<WriterObject*>(self)->is_in_cycle = Py_REFCNT(self) > 1;
+}
+
+// A cycle hides whether an error made it, and so is no clean end either. But it is how all objects
+// go when the interpreter exits.
+void end_dropped_lane(WriterObject& writer) {
+  constexpr const char* kByError = "an error ended the code that held it, and nothing closed it";
+  constexpr const char* kInCycle = "it was collected in a reference cycle, and nothing closed it";
+  const bool by_error = is_dropped_with_traceback();
+  if (!interpreter_is_running()) {
+    if (by_error) writer.core->decide_ending(kFailed, kByError);
+    return;
+  }
+  const char* failure = by_error ? kByError : writer.is_in_cycle ? kInCycle : nullptr;
+  // With no Python code running, the traceback is that of a sys.exit().
+  const bool by_exit = by_error && !PyEval_GetFrame();
+  const nb::error_scope keep_current_error;
+  try {
+    call(writer.on_drop, failure ? nb::object(nb::str(failure)) : nb::none(), by_exit);
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(writer.on_drop);
+  }
+}
+
 void dealloc(PyObject* self) {
   auto& writer = *reinterpret_cast<WriterObject*>(self);
-  for (PyObject* member :
-       {writer.core_object, writer.draft_type, writer.device, writer.label, writer.loan_shape,
-        writer.loan_dtype, writer.loan_layout, writer.write_dtype, writer.write_layout}) {
+  if (writer.core) end_dropped_lane(writer);
+  for (PyObject* member : {writer.core_object, writer.draft_type, writer.device, writer.label,
+                           writer.on_drop, writer.loan_shape, writer.loan_dtype, writer.loan_layout,
+                           writer.write_dtype, writer.write_layout}) {
     Py_XDECREF(member);
   }
   free_instance(self);
@@ -267,18 +309,19 @@ PyMethodDef methods[] = {
     {"write", as_method(write), METH_FASTCALL | METH_KEYWORDS,
      "write($self, data, *, meta=None, timestamp_ns=None, timeout=None, stream=None)\n--\n\n"
      "Publish a copy of an array, or of a dict of named arrays, and return its seq.\n\n"
-     "`data` may be on any device and have any strides. It may be reused at once: on a GPU, in "
-     "the\n"
-     "order of `stream`, which is by default the current stream of its library.\n\n"
+     "`data` may be on any device and have any strides. It may be reused at once: on a GPU, in\n"
+     "the order of `stream`, which is by default the current stream of its library. A Frame\n"
+     "keeps its meta and timestamp, unless others are given.\n\n"
      "Raises:\n"
      "    Timeout: a FIFO reader's queue, or the pool under `max_bytes`, stayed full.\n"
      "    LimitExceeded: the frame does not fit in the memory available."},
     {"loan", as_method(loan), METH_FASTCALL | METH_KEYWORDS,
-     "loan($self, shape, dtype=None, *, timeout=None, stream=None)\n--\n\n"
+     "loan($self, shape, dtype=None, *, timeout=None, stream=None, protect=True)\n--\n\n"
      "Return a Draft to fill in place. It starts with arbitrary content.\n\n"
-     "`shape` may be a dict of `name: (shape, dtype)`. `stream` is a CUDA stream that will fill "
-     "the\n"
-     "draft. Waits and raises as write() does."},
+     "`shape` may be a dict of `name: (shape, dtype)`. `stream` is the CUDA stream that will\n"
+     "fill the draft. If a slice or tensor of the draft is alive at publishing, readers get a\n"
+     "copy. `protect=False` spares that, by your promise not to write to the draft afterwards.\n"
+     "Waits and raises as write() does."},
     {"_bind", as_method(bind), METH_FASTCALL, nullptr},
     {}};
 
@@ -292,8 +335,11 @@ PyMemberDef members[] = {
 
 void bind_writer(nb::module_& module) {
   bind_writer_core(module);
-  PyType_Slot slots[] = {
-      slot(Py_tp_dealloc, dealloc), {Py_tp_methods, methods}, {Py_tp_members, members}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
+                         slot(Py_tp_finalize, finalize),
+                         {Py_tp_methods, methods},
+                         {Py_tp_members, members},
+                         {}};
   add_type(module, "framelane._native.WriterBase", sizeof(WriterObject), slots);
 }
 

@@ -12,10 +12,12 @@ struct WriterObject {
   WriterCore* core;
   PyObject* draft_type;
   PyObject* device;
-  PyObject* label;   // For traces.
-  uint64_t skipped;  // See Record.
-  void* context;     // Null for a host lane.
-  char drafts_only;  // The draft type has more to do on publishing, so write() must use it too.
+  PyObject* on_drop;  // Ends the lane of a writer that nobody closed.
+  PyObject* label;    // For traces.
+  uint64_t skipped;   // See Record.
+  void* context;      // Null for a host lane.
+  bool is_in_cycle;   // The collector has found it.
+  char drafts_only;   // The draft type has more to do on publishing, so write() must use it too.
 
   // Streams repeat their shape, so the last call's layout spares a call into Python.
   PyObject *loan_shape, *loan_dtype, *loan_layout;
@@ -39,6 +41,7 @@ struct Annotations {
 
   nb::object encoded_meta;  // Empty without meta.
   bool has_timestamp = false;
+  bool is_monotonic = true;
   int64_t timestamp_ns = 0;
 };
 
@@ -49,8 +52,8 @@ class Publishing {
   Publishing(const Publishing&) = delete;
   ~Publishing();
 
-  // Readers see the frame once the work now queued on `streams` is over. Returns its seq.
-  uint64_t publish(const Claimed& claimed, bool copied, const std::vector<GpuStream>* streams);
+  // Readers see the frame once the work now queued on `work` is over. Returns its seq.
+  uint64_t publish(const Claimed& claimed, WriterCore::Filled filled, const GpuWork& work);
 
  private:
   WriterObject& writer_;
@@ -60,8 +63,11 @@ class Publishing {
   Slot notes_;
 };
 
+// Waits for a slot: for a new draft, or for a copy of the one in `original`.
+Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout, Slot original = {});
+
 // Takes over the slot, also when it throws.
-nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed);
+nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed, bool protect);
 
 void bind_writer_core(nb::module_& module);
 

@@ -1,5 +1,7 @@
 // WriterCore as the link thread and the pool see it.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "wait.h"
@@ -8,10 +10,14 @@
 namespace framelane {
 namespace {
 
+using Failure = std::optional<std::string>;  // Its cause, or none for a clean end.
+
 // `region` is borrowed: the pool keeps it until sweep_blocks() names it, or the lane is closed.
 void add_block(WriterCore& core, uint32_t id, bool for_notes, nb::handle region, uintptr_t address,
                uint64_t smallest, uint64_t largest, uint64_t stride, uint32_t slot_count) {
-  core.add_block({id, for_notes, address, smallest, largest, stride, slot_count, region.ptr()});
+  auto* const editable = nb::cast<EditableMapping*>(region.attr("editable"));
+  core.add_block(
+      {id, for_notes, address, smallest, largest, stride, slot_count, region.ptr(), editable});
 }
 
 // Waits until `is_done()` or the lane's end, looking again on each nudge. False on a timeout.
@@ -41,12 +47,15 @@ void bind_writer_core(nb::module_& module) {
   nb::class_<BlockReport>(module, "BlockReport")
       .def_ro("id", &BlockReport::id)
       .def_ro("busy", &BlockReport::busy)
+      .def_ro("left", &BlockReport::left)
       .def_ro("retired", &BlockReport::retired)
       .def_ro("frames_since_use", &BlockReport::frames_since_use);
   nb::class_<Totals>(module, "Totals")
       .def_ro("frames", &Totals::frames)
       .def_ro("bytes", &Totals::bytes)
       .def_ro("bytes_copied", &Totals::bytes_copied)
+      .def_ro("drafts_copied", &Totals::drafts_copied)
+      .def_ro("open_drafts", &Totals::open_drafts)
       .def_ro("unfinished", &Totals::unfinished)
       .def_ro("waited_ns", &Totals::waited_ns);
 
@@ -54,6 +63,7 @@ void bind_writer_core(nb::module_& module) {
       .def_static("create", &WriterCore::create)
       .def_static("create_in_bar", &WriterCore::create_in_bar)
       .def_prop_ro("is_open", [](WriterCore& self) { return self.state() == kOpen; })
+      .def_prop_ro("was_replaced", &WriterCore::was_replaced)
       .def("nudge", [](WriterCore& self) { self.waiter().nudge(); })
       .def("listen_to", [](WriterCore& self, int bell) { connect_bell(bell, self.waiter().fd()); })
       .def("arm",
@@ -77,7 +87,19 @@ void bind_writer_core(nb::module_& module) {
       .def("remove_reader", &WriterCore::remove_reader)
       .def("report_readers", &WriterCore::report_readers)
       .def("totals", &WriterCore::totals)
-      .def("close", [](WriterCore& self, bool failed) { self.close(failed ? kFailed : kClosed); });
+      .def(
+          "close",
+          [](WriterCore& self, const Failure& failure) {
+            self.close(failure ? kFailed : kClosed, failure.value_or(""));
+          },
+          nb::arg().none())
+      .def("close_until_exit", &WriterCore::close_until_exit)
+      .def(
+          "decide_ending",
+          [](WriterCore& self, const Failure& failure) {
+            self.decide_ending(failure ? kFailed : kClosed, failure.value_or(""));
+          },
+          nb::arg().none());
 }
 
 }  // namespace framelane

@@ -66,6 +66,10 @@ def test_default_timestamps_move_to_the_local_clock_and_chosen_ones_stay(bridges
         for _ in range(2):
             writer.write(b"x")
             shifts.add(reader.read(PATIENCE_S).timestamp_ns - near.read(PATIENCE_S).timestamp_ns)
+        writer.write(b"x")
+        first = near.read(PATIENCE_S)
+        writer.write(first)  # A forwarded default timestamp is still one.
+        shifts |= {reader.read(PATIENCE_S).timestamp_ns - first.timestamp_ns for _ in range(2)}
     (shift,) = shifts  # Intervals stay exact.
     assert abs(shift - day_s * 10**9) < PATIENCE_S * 10**9
     for chosen in (0, -(2**63), 2**63 - 1, time.time_ns(), time.monotonic_ns()):

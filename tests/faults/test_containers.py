@@ -29,11 +29,11 @@ def namespaces():
 
 
 def change_a_published_frame(parent, device):
-    """That is a writer's own bug, and the plainest proof that nothing was copied."""
+    """With the protection waived, that is the plainest proof that nothing was copied."""
     parent.send(namespaces())
     writer = fl.Writer("cam", device=device)
     writer.wait_for_readers(timeout=20)
-    with writer.loan(SHAPE, "uint8") as draft:
+    with writer.loan(SHAPE, "uint8", protect=False) as draft:
         if device == "cpu":
             older_view = draft.array[:]
         else:

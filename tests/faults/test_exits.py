@@ -39,7 +39,8 @@ def write_and_never_close(parent, device, error):
     ("error", "ending"),
     [
         (None, fl.EndOfStream),
-        (SystemExit(3), fl.EndOfStream),
+        (SystemExit(0), fl.EndOfStream),
+        (SystemExit(3), fl.PeerDied),
         (KeyboardInterrupt(), fl.EndOfStream),
         (RuntimeError("a bug"), fl.PeerDied),
     ],

@@ -1,12 +1,14 @@
-"""A fork inherits no end of a lane, and disturbs none."""
+"""A fork inherits no end of a lane, and disturbs none. Its views keep their content."""
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 from support.peers import SHAPE, checked_seq, image, in_thread, is_blocked, write_next
 from support.processes import eventually, wait_to_be_killed
@@ -135,3 +137,81 @@ def fork_amid_traffic(parent):
 
 def test_forks_amid_traffic_can_open_lanes_of_their_own(spawn):
     spawn(fork_amid_traffic).result()
+
+
+def in_fork(function, *args):
+    """Forks now. The result is a function that lets the child go on, and returns what it made."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(theirs.recv() or function(*args)))
+    child.start()
+
+    def finish():
+        ours.send(None)
+        child.join(20)
+        assert child.exitcode == 0
+        return ours.recv()
+
+    return finish
+
+
+def values_in(array):
+    return np.unique(array).tolist()
+
+
+def pass_views_to_forks(parent, shape, mode, max_bytes):
+    with fl.Writer("cam", max_bytes=max_bytes) as writer, fl.Reader("cam", mode=mode) as reader:
+        forks = []
+        for _ in range(12):  # More than max_held, toward which a fork's views do not count.
+            write_next(writer, shape)
+            forks.append(in_fork(values_in, reader.read(10).array))
+        for _ in range(300):
+            assert write_next(writer, shape) == checked_seq(reader.read(10))
+        assert [finish() for finish in forks] == [[seq] for seq in range(1, 13)]
+        eventually(lambda: writer.stats().pool_bytes < 1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode", "max_bytes"),
+    [(SHAPE, "fifo", None), ((64,), "latest", None), (SHAPE, "fifo", 2 * 256 * 256 * 3)],
+)
+def test_a_view_that_a_fork_inherits_keeps_its_content(spawn, shape, mode, max_bytes):
+    spawn(pass_views_to_forks, shape, mode, max_bytes).result()
+
+
+def fork_then_close_the_reader(parent):
+    with fl.Writer("cam") as writer:
+        with fl.Reader("cam") as reader:
+            write_next(writer)
+            finish = in_fork(values_in, reader.read(10).array)
+        eventually(lambda: not writer.stats().readers)
+        for _ in range(10):
+            write_next(writer)
+        assert finish() == [1]
+
+
+def test_a_forks_view_outlasts_the_reader_that_released_it(spawn):
+    spawn(fork_then_close_the_reader).result()
+
+
+def pass_drafts_to_forks(parent):
+    with fl.Writer("cam") as writer, fl.Reader("cam") as reader:
+        with writer.loan(SHAPE, "uint8") as draft:
+            in_fork(draft.array.fill, 1)()
+            write_late = in_fork(lambda inherited: inherited.array.fill(9), draft)
+        frame = reader.read(10)
+        write_late()
+        assert checked_seq(frame) == 1
+
+        with writer.loan(SHAPE, "uint8") as draft:
+            draft.array[...] = 2
+        read_late = in_fork(values_in, draft.array)
+        del draft
+        for _ in range(10):
+            reader.read(10)
+            write_next(writer)
+        assert read_late() == [2]
+
+
+def test_a_fork_may_fill_a_draft_but_not_change_it_once_published(spawn):
+    spawn(pass_drafts_to_forks).result()

@@ -3,8 +3,6 @@
 import ctypes
 import mmap
 import os
-import resource
-import signal
 
 import numpy as np
 import pytest
@@ -106,31 +104,38 @@ def test_numpy_opencv_and_the_kernel_refuse_to_edit_a_frame(spawn):
         assert checked_seq(other.read(10)) == 1
 
 
-def edit_with_torch(parent):
+def edit_with_torch(parent, then):
     import torch
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with fl.Reader("cam") as reader:
         parent.send()
-        tensor = torch.from_dlpack(reader.read(20))
-        tensor.add_(1)
-        tensor.cpu()
+        frame = reader.read(20)
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            torch.from_dlpack(frame).add_(1).cpu()
+        if then == "copy":
+            with pytest.raises(fl.DeviceError, match="likely cause is an in-place write"):
+                frame.copy()
+        elif then == "read":
+            frame.release()
+            eventually(lambda: fl.lanes()[0].stats.readers[1].held == 0)
+            with pytest.raises(fl.DeviceError, match="likely cause is an in-place write"):
+                reader.read(20)
 
 
-def test_torch_editing_a_frame_in_place_faults_only_the_offender(device, torch):
+@pytest.mark.gpu
+@pytest.mark.parametrize("then", ["copy", "read", "leave"])
+def test_editing_a_gpu_frame_faults_only_the_offender_which_is_told_why(then):
     with (
-        fl.Writer("cam", device=device) as writer,
+        fl.Writer("cam", device="cuda") as writer,
         fl.Reader("cam") as other,
-        Program(edit_with_torch) as offender,
+        Program(edit_with_torch, then) as offender,
     ):
         offender.receive()
         write_next(writer)
-        status, errors = offender.outcome()
-        if device == "cpu":
-            assert status == -signal.SIGSEGV
-        else:
-            assert status != 0
-            assert "CUDA error" in errors
-        assert checked_seq(other.read(10)) == 1
+        write_next(writer)
+        errors = offender.outcome()[1]
+        assert errors.count("likely cause is an in-place write") == 1
+        assert "Traceback" not in errors
+        assert [checked_seq(other.read(10)) for _ in range(2)] == [1, 2]
         for _ in range(10):
             assert write_next(writer) == checked_seq(other.read(10))

@@ -8,6 +8,7 @@ from support.arrays import assert_same, pattern
 from support.gpu import occupy
 
 import framelane as fl
+from framelane.memory.cuda.kernel import Kernel
 
 pytestmark = pytest.mark.gpu
 IMAGE = pattern(1, (48, 64, 3), "int16")
@@ -159,3 +160,44 @@ def test_a_gpu_is_found_by_its_uuid_or_not_at_all(writer, spawn, torch):
     assert "CUDA_VISIBLE_DEVICES" in spawn(read_seeing, "").result()
     with pytest.raises(fl.DeviceError, match="no cuda:99"):
         fl.Writer("other", device="cuda:99")
+
+
+def write_and_donate(parent, is_named):
+    import cupy
+    import jax
+
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    stream = cupy.cuda.Stream(non_blocking=True) if is_named else None
+    with fl.Writer("cam") as writer, fl.Reader("cam") as reader:
+        x = step(jax.numpy.zeros(1 << 22))
+        for value in range(1, 10):
+            address = x.unsafe_buffer_pointer()
+            occupy(stream or cupy.cuda.Stream.null, 20)
+            writer.write(x, stream=stream)
+            x = step(x)
+            assert x.unsafe_buffer_pointer() == address
+            assert np.unique(reader.read(5).array).tolist() == [value]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_jax_may_donate_an_array_as_soon_as_it_is_written(spawn, is_named):
+    pytest.importorskip("jax", reason="needs JAX")
+    spawn(write_and_donate, is_named).result()
+
+
+def test_every_kind_of_stream_can_be_named(writer, reader, torch):
+    import cupy
+    from cuda.bindings import runtime
+
+    tensor = torch.from_numpy(IMAGE).cuda()
+    of_torch = torch.Stream("cuda"), torch.accelerator.current_stream()
+    for stream in (*of_torch, cupy.cuda.Stream.ptds, runtime.cudaStreamCreate()[1]):
+        writer.write(tensor, stream=stream)
+        assert_same(reader.read(5, stream=stream).array, IMAGE)
+    with pytest.raises(TypeError, match="CUDA stream"):
+        writer.write(tensor, stream=torch.Stream("cpu"))
+
+
+def test_a_gpu_that_is_too_old_for_nvrtc_is_called_so():
+    with pytest.raises(fl.DeviceError, match=r"cuda:0 \(compute capability 3.0\) is too old"):
+        Kernel("nothing", "").compile(30, "cuda:0")

@@ -6,24 +6,13 @@ That a call did not wait is shown by its stream being still busy afterwards.
 import time
 
 import pytest
-from support.gpu import occupy
+from support.gpu import occupy, warm_up
 from support.processes import eventually
 
 import framelane as fl
 
 pytestmark = pytest.mark.gpu
 SIZE = 4 << 20
-
-
-def warm_up(torch):
-    """The first launch of a kernel loads it, and that does wait for the GPU."""
-    side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
-        scratch = torch.zeros(SIZE, dtype=torch.uint8, device="cuda").fill_(1)
-        scratch.clone().copy_(scratch)
-    occupy(side, 0)
-    torch.cuda.synchronize()
-    return side
 
 
 def report_values(parent, **options):

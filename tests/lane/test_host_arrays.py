@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import importlib.util
 import pickle
 
 import ml_dtypes
@@ -26,11 +27,11 @@ def reader(writer):
 
 
 def test_a_reader_sees_the_very_memory_of_the_draft(writer, reader):
-    with writer.loan(4, "int32") as draft:
+    with writer.loan(4, "int32", protect=False) as draft:
         older_slice = draft.array[:]
         older_slice[:] = 1
     frame = reader.read(5)
-    older_slice[0] = 7  # The writer's own bug, and the proof that nothing was copied.
+    older_slice[0] = 7  # A broken promise, and the proof that nothing was copied.
     assert frame.array.tolist() == [7, 1, 1, 1]
 
 
@@ -181,6 +182,35 @@ def test_a_view_keeps_its_address_and_content_after_its_frame_has_gone(writer, r
     assert ctypes.string_at(view.data_ptr(), 4) == b"kept"
     with pytest.raises(fl.Closed, match="released"):
         _ = frame.array
+
+
+def take_named_array_into_jax(parent):
+    import jax
+
+    with fl.Writer("own") as writer, fl.Reader("own") as reader:
+        writer.write({"first": pattern(1), "second": pattern(2)})
+        array = reader.read(5)["second"]
+        taken = jax.dlpack.from_dlpack(array)
+        assert taken.unsafe_buffer_pointer() == array.ctypes.data
+        assert_same(np.asarray(taken), pattern(2))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_jax_takes_a_named_array_with_no_copy(spawn):
+    spawn(take_named_array_into_jax).result()
+
+
+def test_a_named_array_acts_as_any_read_only_array_but_gives_legacy_capsules(writer, reader):
+    writer.write({"image": pattern(1)})
+    array = reader.read(5)["image"]
+    for part in (array, array[3:, ::2]):
+        assert not part.flags.writeable
+        assert '"dltensor"' in repr(part.__dlpack__())
+        assert_same(np.from_dlpack(part), np.asarray(part))
+    made = array + 1, array.sum(0), array.copy(), pickle.loads(pickle.dumps(array))
+    assert {type(result) for result in made} == {np.ndarray}
+    assert type(array.max()) is np.uint8
+    assert repr(array) == repr(pattern(1))
 
 
 def test_nothing_pickles_by_accident(writer, reader):

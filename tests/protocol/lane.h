@@ -61,7 +61,9 @@ class Lane {
       std::memcpy(record.notes + 8 * i, &word, 8);
     }
     if (!unfinished) copy_frame(slot.data(), source_.data(), 8 * words);
-    require(core->publish(record, slot, {}, 8 * words, true, unfinished) == seq, "wrong seq");
+    require(
+        core->publish(record, slot, {}, 8 * words, WriterCore::Filled::kByWrite, unfinished) == seq,
+        "wrong seq");
     if (unfinished) {
       copy_frame(slot.data(), source_.data(), 8 * words);
       core->finish(seq, true);

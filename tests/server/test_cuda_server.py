@@ -59,7 +59,7 @@ def call_with_gpu_memory(parent):
     with fl.Client("model") as client, fl.Memory.create(1 << 20, device="cuda") as memory:
         view = memory.array(values.shape, "int64", offset=512)
         fill(view, np.zeros_like(values))
-        future = client.submit(view)
+        future = client.submit(view, copy=False)
         fill(view, values)  # A copy would have missed this.
         cupy.cuda.Device().synchronize()
         parent.send()
@@ -178,11 +178,11 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
 
     with fl.Server("detect", first_byte, device="cuda") as server, fl.Client("detect") as client:
         shared[:] = 1
-        futures = [client.submit(shared)]
+        futures = [client.submit(shared, copy=False)]
         started.get(timeout=PATIENCE_S)
         [caller] = server._service._callers
         [region] = caller._blocks.values()
-        futures += [client.submit(shared), client.submit(shared)]
+        futures += [client.submit(shared, copy=False) for _ in range(2)]
         proceed.put(None)
         started.get(timeout=PATIENCE_S)
         shared[:] = 2
@@ -204,7 +204,9 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
         def call_in_turn(arrays, after_each=lambda: None):
             futures = []
             for client, array in zip(clients, arrays, strict=False):
-                futures.append(client.submit({"small": array[:3].copy(), "whole": array}))
+                futures.append(
+                    client.submit({"small": array[:3].copy(), "whole": array}, copy=False)
+                )
                 time.sleep(0.03)
                 after_each()
             return [future.result(PATIENCE_S) for future in futures]

@@ -26,6 +26,17 @@ def occupy(stream, milliseconds=SLOW_MS):
         _busy_kernel()((1,), (1,), (cupy.uint64(milliseconds * 1_000_000),))
 
 
+def warm_up(torch):
+    """The first launch of a kernel loads it, and that does wait for the GPU. Returns a stream."""
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        scratch = torch.zeros(4 << 20, dtype=torch.uint8, device="cuda").fill_(1)
+        scratch.clone().copy_(scratch)
+    occupy(side, 0)
+    torch.cuda.synchronize()
+    return side
+
+
 def used_bytes():
     """On the whole GPU, by every process."""
     import cupy

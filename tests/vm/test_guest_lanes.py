@@ -13,7 +13,7 @@ FRAMES = 100
 pytestmark = pytest.mark.timeout(3 * DEADLINE_S)
 
 PRELUDE = f"""
-import itertools, os
+import ctypes, itertools, os
 import framelane as fl
 from support.regions import verified_seq, write_checksummed
 
@@ -29,7 +29,13 @@ with fl.Writer("ivshmem:auto") as writer:
 print("written")
 input()
 with fl.Reader("ivshmem:auto", copy=False) as reader:
-    print([verified_seq(frame) for frame in reader if frame.valid()])
+    seen = []
+    for frame in reader:
+        seen += [verified_seq(frame)] if frame.valid() else []
+        if frame.seq == FRAMES // 2:  # An edit in place, which later frames must not show.
+            ctypes.memset(frame.array.ctypes.data, 0, frame.nbytes)
+            assert not frame.array.any()
+    print(seen)
 input()
 with fl.Reader("fmvk:auto") as reader:
     frame = reader.read(30)

@@ -136,7 +136,7 @@ class Feed:
             frame._encoded_meta,
             frame.timestamp_ns,
             frame.dropped,
-            is_default_timestamp=frame.timestamp_ns == frame._published_ns,
+            is_default_timestamp=frame._is_monotonic,
         )
         self._send(head, next(chunks, b""))
         for chunk in chunks:

@@ -46,7 +46,7 @@ class Importer:
             self._report(f'Importing "{self._name}", {self._mode}. Stop with Ctrl-C.')
             while True:
                 failure = self._import_one_stream(writer)
-                writer._lane.close(failed=failure is not None)
+                writer._lane.close(failure and f"the bridge's stream broke: {failure}")
                 if failure is None:
                     self._report("The stream ended: its writer closed it.")
                 else:
@@ -55,7 +55,7 @@ class Importer:
                 writer = Writer(self._address, group=self._group)
         finally:
             # Even on Ctrl-C: the source goes on, so readers have not seen its end.
-            writer._lane.close(failed=True)
+            writer._lane.close("the bridge was stopped")
 
     def _import_one_stream(self, writer: Writer) -> str | None:
         """Returns why it broke, or None if the source closed."""
@@ -73,6 +73,7 @@ class Importer:
                     with _loan_for(piece, writer) as draft:
                         draft.meta = _checked_meta(piece)
                         draft.timestamp_ns = _local_timestamp(piece, stream)
+                        draft._is_monotonic = piece.is_default_timestamp
                         _fill(draft, chunk, stream)
             except PeerDied as error:
                 return str(error)

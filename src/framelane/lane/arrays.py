@@ -22,6 +22,8 @@ def raw_arrays(contents: Contents) -> list[memoryview]:
 
 
 def loan_like(layout: Layout, writer: Writer) -> Draft:
+    """The caller may keep `raw_arrays` of it, but must not write to them after publishing."""
     if layout.is_dict:
-        return writer.loan({name or "": (shape, dtype) for name, dtype, shape in layout.specs})
-    return writer.loan(layout.specs[0].shape, layout.specs[0].dtype)
+        named = {name or "": (shape, dtype) for name, dtype, shape in layout.specs}
+        return writer.loan(named, protect=False)
+    return writer.loan(layout.specs[0].shape, layout.specs[0].dtype, protect=False)

@@ -56,7 +56,7 @@ class Contents:
             raise TypeError(f"only names go in these brackets. For elements use .array[{name!r}].")
         if name not in self._layout.indices:
             raise KeyError(f"there is no array {name!r}, only {list(self.keys()) or '.array'}")
-        return self._array_at(self._layout.indices[name])
+        return self._array_at(self._layout.indices[name], named=True)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self._only_array()
@@ -85,8 +85,11 @@ class Contents:
         self._only_spec()
         return self._array_at(0)
 
-    def _array_at(self, index: int) -> Any:
-        return view.array_at(self._held(), self._layout, index, writable=self._writable)
+    def _array_at(self, index: int, *, named: bool = False) -> Any:
+        array = view.array_at(self._held(), self._layout, index, writable=self._writable)
+        # A single array can go through DLPack as its frame, and so stays a plain ndarray.
+        is_read_only = named and type(array) is np.ndarray and not self._writable
+        return array.view(view.ReadOnlyArray) if is_read_only else array
 
     def _export(
         self,
@@ -103,7 +106,7 @@ class Contents:
 
     def _use_on(self, stream: object) -> None:
         lease = self._held()
-        streams.use(lease, lease.region.gpu, streams.as_stream(stream))
+        streams.name(lease, lease.region.gpu, streams.as_stream(stream))
 
     def _describe(self) -> str:
         parts = (

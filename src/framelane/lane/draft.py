@@ -12,8 +12,8 @@ from framelane.lane.contents import Contents
 class Draft(_native.DraftBase, Contents):
     """A slot to fill in place. As a context manager it publishes, or discards on an exception.
 
-    Its arrays turn read-only when it is published. A slice or tensor taken before cannot, and must
-    not be written to afterwards. The slot is not reused while the draft or such a view lives.
+    Its arrays turn read-only when it is published. A slice or tensor cannot, so if one is alive
+    then, readers get a copy. The slot is not reused while the draft or any view of it lives.
     """
 
     __slots__ = ()
@@ -28,8 +28,8 @@ class Draft(_native.DraftBase, Contents):
         if interface is None or interface != getattr(self[name], "__array_interface__", None):
             raise TypeError(f"an array cannot be replaced. Fill it: draft[{name!r}][...] = data")
 
-    def _array_at(self, index: int) -> Any:
-        array = super()._array_at(index)
+    def _array_at(self, index: int, *, named: bool = False) -> Any:
+        array = super()._array_at(index, named=named)
         if self._writable and isinstance(array, np.ndarray):
             self._freeze_later(array)
         return array

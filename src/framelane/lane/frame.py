@@ -45,7 +45,7 @@ class Frame(_native.FrameBase, Contents):
     def copy(self) -> Any:
         """A private, writable NumPy array, or a dict of them. It holds no slot."""
         lease, layout = self._held(), self._layout
-        arrays = [transfer.to_numpy(lease, layout, i, False) for i in range(len(layout.specs))]
+        arrays = [transfer.to_numpy(lease, layout, i) for i in range(len(layout.specs))]
         return dict(zip(self.keys(), arrays, strict=True)) if layout.is_dict else arrays[0]
 
     def to(self, device: str) -> Self:
@@ -58,7 +58,7 @@ class Frame(_native.FrameBase, Contents):
         return f"<Frame {self.seq}: {self._describe()} on {self.device}{state}>"
 
     def _moved_to(self, gpu: Gpu | None) -> Self:
-        lease = transfer.relocate(self._held(), self._layout, gpu, False)
+        lease = transfer.relocate(self._held(), self._layout, gpu)
         moved = self._relocated(lease, device_name(gpu), gpu is None)
         if not self.valid():
             moved._seat = self._seat

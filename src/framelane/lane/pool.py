@@ -77,8 +77,11 @@ class Pool:
     def slot_count(self) -> int:
         return sum(slots.count for slots in list(self._slots.values()) if not slots.for_notes)
 
-    def grow(self, layout: Layout) -> bool:
-        """Provide a slot for `layout`. False when max_bytes forbids it until one is freed."""
+    def grow(self, layout: Layout, for_copy: bool) -> bool:
+        """Provide a slot for `layout`. False when max_bytes forbids it until one is freed.
+
+        The copy of a draft always gets one, since the draft's own slot stops counting.
+        """
         with self._growing:
             if self.max_bytes is None:
                 self._allocate(self._divide(self._with_slack(layout.size), for_notes=False))
@@ -94,8 +97,12 @@ class Pool:
             if room < layout.nbytes and self._has_misfits(layout.size):
                 self._reactor.call(lambda: self._retire(self._is_misfit(layout.size)))
                 room = self._room()
-            if room < layout.nbytes:
+            if room < layout.nbytes and any(r.left and not r.retired for r, _ in self._reports()):
+                self._reactor.call(lambda: self._retire(lambda report: report.left > 0))
+                room = self._room()
+            if room < layout.nbytes and not for_copy:
                 return False
+            room = max(room, layout.nbytes)
             self._allocate(self._divide_within(layout, min(room, self.max_bytes // 2), room))
             return True
 
@@ -147,7 +154,9 @@ class Pool:
         )
 
     def _room(self) -> int:
-        used = sum(s.charge * (r.busy if r.retired else s.count) for r, s in self._reports())
+        """Slots left to views are free of charge, or a kept tensor could stop the next loan."""
+        reports = self._reports()
+        used = sum(s.charge * (r.busy - r.left if r.retired else s.count) for r, s in reports)
         return (self.max_bytes or 0) - used
 
     def _is_misfit(self, size: int) -> Callable[[_native.BlockReport], bool]:
@@ -179,7 +188,7 @@ class Pool:
 
     def _create_block(self, size: int, for_notes: bool) -> Block:
         gpu = None if for_notes else self._gpu
-        block = Block.create(size, gpu, "frames")
+        block = Block.create(size, gpu, "frames", None if for_notes else "private")
         if gpu is None:
             host.forbid_new_writers(block.file)
         return block

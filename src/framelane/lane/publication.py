@@ -1,11 +1,9 @@
 """All that a Writer owns. The link thread refers only to this, so a Writer can be collected."""
 
-import atexit
-import functools
 import os
-import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from framelane import _native
 from framelane.errors import DeviceError, Error
@@ -15,9 +13,10 @@ from framelane.lane.stats import ReaderStats, WriterStats
 from framelane.link.address import Address
 from framelane.link.lobby import outlasting_handover
 from framelane.link.messages import Join
-from framelane.link.reactor import Timer, get_reactor, residents
+from framelane.link.reactor import Timer, get_reactor
 from framelane.memory import host
 from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.errors import RESTART_ADVICE
 from framelane.memory.descriptor import Descriptor
 from framelane.memory.device import device_name
 from framelane.memory.layout import Layout
@@ -32,6 +31,7 @@ class Publication(ABC):
     """What all kinds of lane have in common. `sockets` and `vm` hold the kinds."""
 
     draft_type: type[Draft] = Draft
+    carries_meta = True
     core: _native.WriterCore
     pool: Pool
 
@@ -73,30 +73,35 @@ class Publication(ABC):
         """Why the lane has ended without being closed."""
         return DeviceError(
             f"the GPU work behind a frame of lane {self.address} failed, so the lane has ended. "
-            "After a fault in a kernel, only restarting this process makes the GPU usable again."
+            f"{RESTART_ADVICE}"
         )
 
     def open(self, group: int | None) -> None:
-        if "multiprocessing.util" in sys.modules:
-            _close_with_multiprocessing_child(os.getpid())
         outlasting_handover(self.reactor, lambda: self._listen(group))
 
-    def close(self, *, failed: bool) -> None:
-        """Waits for frames that the GPU is still finishing, so that readers get them too."""
+    def close(self, failure: str | None = None) -> None:
+        """Readers get the frames that the GPU is still finishing, then the end or `failure`."""
         if self.closed:
             return
         try:
             self._await_gpu(None)
         finally:
-            self.reactor.call(lambda: self.shut(failed))
+            self.reactor.call(lambda: self.shut(failure))
 
-    def close_unattended(self, failed: bool = False) -> None:
-        if not self.closed:
-            self._await_gpu(_UNATTENDED_GPU_WAIT_S)
-            self.reactor.finalize(lambda: self.shut(failed))
+    def close_unattended(self, failure: str | None) -> None:
+        self._finalize(lambda: self.shut(failure))
+
+    def close_until_exit(self, patience_s: float, failure_if_late: str | None) -> None:
+        """Leave the ending to the exit status, unless Python still runs after `patience_s`."""
+
+        def shut() -> None:
+            self._shut(self.core.close_until_exit)
+            self.reactor.after(patience_s, lambda: self.core.decide_ending(failure_if_late))
+
+        self._finalize(shut)
 
     def abandon(self) -> None:
-        self.shut(failed=False)
+        self.shut()
 
     def keep_until_copied(self, seq: int, sources: object) -> None:
         """GPU arrays must outlive the queued copies that read them."""
@@ -113,11 +118,17 @@ class Publication(ABC):
             frames=totals.frames,
             bytes_published=totals.bytes,
             bytes_copied=totals.bytes_copied,
+            drafts_copied=totals.drafts_copied,
             pool_bytes=self.pool.nbytes,
             slots=self.pool.slot_count,
             waited_s=totals.waited_ns / 1e9,
             readers=self.reader_stats(),
         )
+
+    def _finalize(self, shut: Callable[[], None]) -> None:
+        if not self.closed:
+            self._await_gpu(_UNATTENDED_GPU_WAIT_S)
+            self.reactor.finalize(shut)
 
     def _await_gpu(self, timeout: float | None) -> None:
         self.core.wait_until(lambda: self.core.totals().unfinished == 0, timeout)
@@ -140,15 +151,18 @@ class Publication(ABC):
         self.pool.tidy()
         self._drop_copied_sources()
 
-    def shut(self, failed: bool) -> None:
+    def shut(self, failure: str | None = None) -> None:
         """Close at once, on the link thread."""
+        self._shut(lambda: self.core.close(failure))
+
+    def _shut(self, close_core: Callable[[], None]) -> None:
         if self.closed:
             return
         self.closed = True
         self.reactor.residents.discard(self)
         if self._tidying is not None:
             self._tidying.cancel()
-        self._part_with_readers(failed)
+        self._part_with_readers(close_core)
         self.pool.clear()
         self._sources.clear()
 
@@ -157,7 +171,7 @@ class Publication(ABC):
         """Start letting readers in."""
 
     @abstractmethod
-    def _part_with_readers(self, failed: bool) -> None:
+    def _part_with_readers(self, close_core: Callable[[], None]) -> None:
         """Give up the address, and close the core."""
 
 
@@ -187,18 +201,3 @@ def _reader_stats(join: Join, report: _native.ReaderReport) -> ReaderStats:
         latency_s=report.latency_ns / 1e9,
         stalled_s=report.stalled_ns / 1e9,
     )
-
-
-@functools.cache
-def _close_with_multiprocessing_child(pid: int) -> None:
-    """A forked child of multiprocessing may leave without running atexit."""
-    sys.modules["multiprocessing.util"].Finalize(None, _close_open_lanes, exitpriority=0)
-
-
-@atexit.register
-def _close_open_lanes() -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    crashed = isinstance(sys.exception() or uncaught, Exception)
-    for resident in residents():
-        if isinstance(resident, Publication):
-            resident.close_unattended(crashed)

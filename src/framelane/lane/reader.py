@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from framelane import _native
-from framelane.errors import EndOfStream, Error, LimitExceeded, ProtocolError, Timeout
+from framelane.errors import DeviceError, EndOfStream, Error, LimitExceeded, ProtocolError, Timeout
 from framelane.lane.frame import Frame
+from framelane.lane.garbage import collect_until
 from framelane.lane.kinds import subscribe
 from framelane.lane.stats import ReaderStats
 from framelane.lane.tie import Tie
@@ -23,6 +24,8 @@ from framelane.lane.waiting import armed, check_timeout, keep_trying, watchable
 from framelane.link.address import MAX_NAME_LENGTH, check_label, is_printable
 from framelane.link.messages import Join
 from framelane.link.vm.address import parse_lane_address
+from framelane.memory.cuda.driver import explain_fault
+from framelane.memory.cuda.errors import IN_PLACE_WRITE, RESTART_ADVICE
 from framelane.memory.device import resolve_device
 from framelane.memory.layout import Layout, decode_layout
 
@@ -119,6 +122,7 @@ class Reader(_native.ReaderBase):
     def close(self) -> None:
         """Leave the lane. Frames that were read, and their views, stay true."""
         self._lane.close()
+        explain_fault()
 
     def __enter__(self) -> Self:
         return self
@@ -175,12 +179,16 @@ class Reader(_native.ReaderBase):
             self._lane.reactor.call(functools.partial(self._lane.end, error))
         return error
 
-    def _too_many_held(self) -> Error:
+    def _make_room(self) -> None:
         join = self._lane.join
-        return LimitExceeded(
-            f'reader "{join.name}" already holds {join.max_held} frames of lane {self._address}. '
-            "Keep frame.copy() instead of the frame, or raise max_held."
-        )
+        if not collect_until(lambda: self._lane.inbox.held < join.max_held):
+            raise LimitExceeded(
+                f'reader "{join.name}" already holds {join.max_held} frames of lane '
+                f"{self._address}. Keep frame.copy() instead of the frame, or raise max_held."
+            )
+
+    def _gpu_faulted(self) -> Error:
+        return DeviceError(f"a kernel has faulted. {IN_PLACE_WRITE} {RESTART_ADVICE}")
 
     def _timed_out(self, timeout: float | None) -> Error:
         cause = "" if self._lane.connections or self._lane.inbox.fetches else ": it has no writer"

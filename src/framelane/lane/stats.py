@@ -38,7 +38,9 @@ class WriterStats:
     """Frames published, which is also the last seq."""
     bytes_published: int
     bytes_copied: int
-    """The share of `bytes_published` that came through write() and not through a draft."""
+    """The share of `bytes_published` that came through write(), or from `drafts_copied`."""
+    drafts_copied: int
+    """Drafts that went out as a copy, because a slice or tensor of them was alive at publishing."""
     pool_bytes: int
     slots: int
     waited_s: float

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from framelane import _native
+from framelane._text import printable
 from framelane.lane.frame import Frame
 from framelane.link.reactor import Reactor
 from framelane.memory.cuda.driver import Gpu
@@ -28,6 +29,11 @@ class Tie(_native.Attachment):
     @property
     def lag_ns(self) -> int:
         return self.behind_ns
+
+    def explain_failure(self) -> str | None:
+        """For `explain_end`, where the writer has left a cause."""
+        cause = printable(self.cause.decode(errors="replace")).rstrip(".")
+        return f"failed: {cause}" if cause else None
 
     @property
     @abstractmethod

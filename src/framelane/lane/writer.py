@@ -1,8 +1,8 @@
 """Writer: the publishing end of a lane. write() and loan() are in native/python/writer.cpp."""
 
+import functools
 import operator
 import os
-import weakref
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 
 from framelane import _native
 from framelane.errors import Closed, Error, LimitExceeded, Timeout
+from framelane.lane import endings
 from framelane.lane.contents import Contents
 from framelane.lane.draft import Draft
+from framelane.lane.frame import Frame
+from framelane.lane.garbage import collect_until
 from framelane.lane.kinds import publication_type
 from framelane.lane.meta import encode_meta
 from framelane.lane.publication import MAX_READERS
@@ -23,6 +26,8 @@ from framelane.link.access import resolve_group
 from framelane.link.channel import Tether
 from framelane.link.vm.address import VmAddress, parse_lane_address
 from framelane.memory import transfer
+from framelane.memory.cuda.driver import api
+from framelane.memory.cuda.errors import CudaError
 from framelane.memory.device import resolve_device
 from framelane.memory.dtypes import element_type
 from framelane.memory.layout import Layout, Shape, as_name, layout_for
@@ -38,7 +43,8 @@ class Writer(_native.WriterBase):
             whoever holds it. It must allow two frames.
         group: the name or id of a Unix group whose members may read too.
 
-    Leaving the `with` block by an error gives readers PeerDied. Ctrl-C and sys.exit are no errors.
+    Leaving the `with` block by an error or a failing sys.exit gives readers PeerDied, with the
+    cause. Ctrl-C is a clean end.
 
     Raises:
         NameInUse: a live writer has this address.
@@ -60,14 +66,18 @@ class Writer(_native.WriterBase):
         kind = publication_type(self._address, device, group)
         gid, gpu = resolve_group(group), resolve_device(device)
         lane = self._lane = kind(self._address, gpu, max_bytes)
-        weakref.finalize(self, lane.close_unattended).atexit = False
+        endings.watch()
         try:
             label = None if isinstance(self._address, Tether) else self._address.name
-            self._bind(lane.core, lane.draft_type, lane.device, gpu.context if gpu else 0, label)
+            context, on_drop = (
+                gpu.context if gpu else 0,
+                functools.partial(endings.end_dropped, lane),
+            )
+            self._bind(lane.core, lane.draft_type, lane.device, context, label, on_drop)
             self._drafts_only = lane.draft_type is not Draft
             lane.open(gid)
         except BaseException:
-            lane.close(failed=True)
+            lane.close("it could not open")
             raise
 
     async def awrite(
@@ -96,11 +106,12 @@ class Writer(_native.WriterBase):
         *,
         timeout: float | None = None,
         stream: Any = None,
+        protect: bool = True,
     ) -> Draft:
         """Like `loan`, but it awaits room."""
         return await keep_trying(
             self._lane.core,
-            lambda: self.loan(shape, dtype, timeout=0, stream=stream),
+            lambda: self.loan(shape, dtype, timeout=0, stream=stream, protect=protect),
             timeout,
             self._timed_out,
         )
@@ -141,7 +152,7 @@ class Writer(_native.WriterBase):
 
     def close(self) -> None:
         """End the stream. Readers get the frames that are queued, and then EndOfStream."""
-        self._lane.close(failed=False)
+        self._lane.close()
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +163,7 @@ class Writer(_native.WriterBase):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._lane.close(failed=isinstance(error, Exception))
+        self._lane.close(endings.failure_of(error))
 
     def __repr__(self) -> str:
         return f"<Writer {self._address} on {self.device}{', closed' * self._lane.closed}>"
@@ -179,37 +190,51 @@ class Writer(_native.WriterBase):
         timeout: float | None,
         stream: Any,
     ) -> int:
+        is_monotonic = False
+        if isinstance(data, Frame):
+            if encoded_meta is None and data.meta is not None and self._lane.carries_meta:
+                encoded_meta = encode_meta(data.meta)
+            if timestamp_ns is None:
+                timestamp_ns, is_monotonic = data.timestamp_ns, data._is_monotonic
         if isinstance(data, Contents):
             data = dict(data) if data._layout.is_dict else data._only_array()
         if isinstance(data, Mapping):
             named = {as_name(name): describe(array, stream) for name, array in data.items()}
             sources = list(named.values())
             shapes = {name: (source.shape, source.element.name) for name, source in named.items()}
-            draft = self.loan(shapes, timeout=timeout)
+            draft = self.loan(shapes, timeout=timeout, protect=False)
         else:
             sources = [describe(data, stream)]
-            draft = self.loan(sources[0].shape, sources[0].element.name, timeout=timeout)
+            draft = self.loan(
+                sources[0].shape, sources[0].element.name, timeout=timeout, protect=False
+            )
         with draft:
             draft._copied = True
             draft.meta = None if encoded_meta is None else msgspec.Raw(encoded_meta)
-            draft.timestamp_ns = timestamp_ns
+            draft.timestamp_ns, draft._is_monotonic = timestamp_ns, is_monotonic
             for offset, source in zip(draft._layout.offsets, sources, strict=True):
                 transfer.fill(draft._held(), offset, source)
             seq = draft.publish()
-        if any(isinstance(source, GpuSource) for source in sources):
-            self._lane.keep_until_copied(seq - self._skipped, sources)
+        # The others are safe already, and JAX could not donate an array that we keep.
+        if kept := [s for s in sources if isinstance(s, GpuSource) and s.guard == "stream"]:
+            self._lane.keep_until_copied(seq - self._skipped, kept)
         return seq
 
-    def _grow(self, layout: Layout) -> bool:
-        return self._lane.pool.grow(layout)
+    def _grow(self, layout: Layout, for_copy: bool) -> bool:
+        return self._lane.pool.grow(layout, for_copy)
 
     def _grow_notes(self, size: int) -> None:
         self._lane.pool.grow_notes(size)
 
-    def _too_many_drafts(self) -> Error:
-        return LimitExceeded(
-            f"lane {self._address} has {_native.MAX_DRAFTS} open drafts. Publish or discard some."
-        )
+    def _make_room(self) -> None:
+        if not collect_until(lambda: self._lane.core.totals().open_drafts < _native.MAX_DRAFTS):
+            raise LimitExceeded(
+                f"lane {self._address} has {_native.MAX_DRAFTS} open drafts. "
+                "Publish or discard some."
+            )
+
+    def _cuda_error(self, status: int) -> Error:
+        return CudaError(api().CUresult(status))
 
     def _ended(self) -> Error:
         if self._lane.reactor.inherited:

@@ -93,11 +93,10 @@ def _constant_at(seconds: float) -> complex:
 def _render_on_gpu(view: View, gpu: Gpu, pitch: float, c: complex, stream: Any) -> None:
     if not view._writable:  # The kernel would fault, and take the process's CUDA context with it.
         raise ValueError("this array is read-only. Render into an open draft.")
-    queue = streams.as_stream(streams.DEFAULT if stream is None else stream)
-    streams.use(view._lease, gpu, queue)
+    queue, _ = streams.borrow(view._lease, gpu, stream)
     height, width, channels = view.shape
     arguments = [
-        ctypes.c_void_p(view.data_ptr()),
+        ctypes.c_void_p(view._address),
         ctypes.c_longlong(height),
         ctypes.c_longlong(width),
         ctypes.c_int(channels),

@@ -23,21 +23,31 @@ class Block:
     """A descriptor, and its mapping once somebody needs it. Both go with the last reference."""
 
     def __init__(
-        self, file: Descriptor, size: int, gpu: Gpu | None, *, offset: int = 0, writable: bool
+        self,
+        file: Descriptor,
+        size: int,
+        gpu: Gpu | None,
+        *,
+        offset: int = 0,
+        writable: bool,
+        edits: host.Edits = "private",
     ) -> None:
         self.file = file
         self.size = size
         self.gpu = gpu
         self.offset = offset
         self.writable = writable
+        self._edits = edits
         self._region: Region | None = None
 
     @classmethod
-    def create(cls, size: int, gpu: Gpu | None, purpose: str) -> Self:
+    def create(
+        cls, size: int, gpu: Gpu | None, purpose: str, edits: host.Edits = "private"
+    ) -> Self:
         region: Region
         if gpu is None:
             file = host.create_file(size, purpose)
-            region = host.HostRegion(file, size, 0, writable=True, populate=True)
+            region = host.HostRegion(file, size, 0, writable=True, populate=True, edits=edits)
         else:
             file, region = vmm.create(gpu, size)
         block = cls(file, size, gpu, writable=True)
@@ -48,7 +58,7 @@ class Block:
         if self._region is None:
             place = self.file, self.size, self.offset
             self._region = (
-                host.HostRegion(*place, writable=self.writable)
+                host.HostRegion(*place, writable=self.writable, edits=self._edits)
                 if self.gpu is None
                 else vmm.open_range(self.gpu, *place, writable=self.writable)
             )
@@ -80,6 +90,7 @@ class Memory:
         if not isinstance(block, Block):
             raise TypeError("use Memory.create(size) or Memory.from_fd(fd, size)")
         self._block: Block | None = block
+        self._lease: _native.Lease | None = None  # It knows the GPU users of all the arrays.
         self._size = block.size
         self._device = device_name(block.gpu)
 
@@ -91,7 +102,7 @@ class Memory:
             LimitExceeded: that much memory is not available.
             DeviceError: `device` is a GPU that is missing.
         """
-        return cls(Block.create(_positive(size), resolve_device(device), "memory"))
+        return cls(Block.create(_positive(size), resolve_device(device), "memory", None))
 
     @classmethod
     def from_fd(
@@ -112,7 +123,9 @@ class Memory:
                 file = Descriptor(os.dup(fd))
         except (OSError, OverflowError):
             raise ValueError(f"{fd} is not an open file descriptor") from None
-        block = Block(file, size, gpu, offset=offset, writable=writable)
+        # A private copy would stop following the block's writer, and nothing would show it.
+        edits: host.Edits = None if writable else "fatal"
+        block = Block(file, size, gpu, offset=offset, writable=writable, edits=edits)
         if gpu is not None:
             block.region()  # Only mapping it tells how large a GPU block is.
             return cls(block)
@@ -154,13 +167,14 @@ class Memory:
         _require_within(offset, layout.size, self._size, "block")
         region = block.region()
         _in_use.add(weakref.ref(block, _in_use.discard))
-        # The callback only keeps this object, so that the array can go to a server by reference.
-        lease = _native.lend(region, region.address + offset, lambda streams: self)
+        whole = self._lease = self._lease or _native.lend(region, region.address)
+        # The array keeps this object, so that it can go to a server by reference.
+        lease = _native.lend_part(whole, region.address + offset, self)
         return array_at(lease, layout, 0, writable=block.writable)
 
     def close(self) -> None:
         """Close the descriptor. Arrays taken from the block stay valid."""
-        self._block = None
+        self._block = self._lease = None
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import threading
+from typing import Literal
 
 from framelane import _native
 from framelane.memory.cuda.driver import Gpu
@@ -15,6 +16,9 @@ from framelane.memory.region import Region
 # The kernel's numbers. A Python built against an old libc, as conda's are, has no names for them.
 _ADD_SEALS, _GET_SEALS = 1033, 1034
 _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW, _SEAL_WRITE, _SEAL_FUTURE_WRITE = 1, 2, 4, 8, 16
+
+# A write goes to a private copy, or ends the process with a message. None is where there is none.
+Edits = Literal["private", "fatal"] | None
 
 
 def create_file(size: int, purpose: str) -> Descriptor:
@@ -58,20 +62,37 @@ def is_writable(file: Descriptor) -> bool:
 
 
 class HostRegion(Region):
+    """`edits` is for writes through views that are flagged read-only, which torch allows."""
+
     def __init__(
-        self, file: Descriptor, size: int, offset: int, *, writable: bool, populate: bool = False
+        self,
+        file: Descriptor,
+        size: int,
+        offset: int,
+        *,
+        writable: bool,
+        populate: bool = False,
+        edits: Edits = None,
     ) -> None:
         lead = offset % mmap.PAGESIZE
+        place = file.fileno(), lead + size, offset - lead
         with naming_limits(size):
-            self._mapping = _native.Mapping(
-                file.fileno(), lead + size, offset - lead, writable, populate
-            )
-        super().__init__(self._mapping.address + lead, size, None)
+            self._mapping = _native.Mapping(*place, writable, populate)
+            super().__init__(self._mapping.address + lead, size, None)
+            if edits == "private":
+                self.editable = _native.EditableMapping(*place, self._mapping)
+            elif edits == "fatal":
+                self._notice = _native.ReadOnlyNotice(self._mapping, lead + size)
         self._writable = writable
         self._unpinned = threading.Lock()
+        self._pinned_distance: int | None = None
 
-    def prepare_dma(self, gpu: Gpu) -> bool:
-        if self._unpinned.acquire(blocking=False):
+    def pinned_address(self, gpu: Gpu, address: int) -> int | None:
+        if not 0 <= address - self.address < self.size:
+            address = self.editable.shared_address_of(address) if self.editable else 0
+        if address and self._unpinned.acquire(blocking=False):
             size = self.address + self.size - self._mapping.address
-            self.is_pinned = pin(gpu, self, self._mapping, size, writable=self._writable)
-        return self.is_pinned
+            if pinned := pin(gpu, self, self._mapping, size, writable=self._writable):
+                self._pinned_distance = pinned - self._mapping.address
+        distance = self._pinned_distance
+        return address + distance if address and distance is not None else None

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from framelane import _native
+
 if TYPE_CHECKING:
     from framelane.memory.cuda.driver import Gpu
 
@@ -15,10 +17,10 @@ class Region:
         self.size = size
         self.gpu = gpu  # None on the host.
         self.owner = owner
-        self.is_pinned = False
+        self.editable: _native.EditableMapping | None = None  # Where views of frames lie.
         self.context = 0 if gpu is None else gpu.context
         self.dlpack_device = DLPACK_HOST if gpu is None else (_DLPACK_CUDA, gpu.ordinal)
 
-    def prepare_dma(self, gpu: "Gpu") -> bool:
-        """Pin the whole region, once, where that is worth doing. Returns `is_pinned`."""
-        return False
+    def pinned_address(self, gpu: "Gpu", address: int) -> int | None:
+        """Where a GPU finds the same bytes pinned, or None. The first call pins the region."""
+        return None

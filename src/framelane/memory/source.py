@@ -1,7 +1,7 @@
 """Other libraries' arrays, described well enough to copy from."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ class GpuSource:
     gpu: Gpu
     stream: streams.Stream  # The content is ready in this stream's order.
     owner: object
+    # What keeps the array unchanged until it is copied: the order of `stream`, making the whole
+    # context wait for the copy, or waiting for it ourselves.
+    guard: Literal["stream", "context", "host"] = "stream"
 
 
 Source = HostSource | GpuSource
@@ -73,10 +76,10 @@ def _from_numpy(data: Any) -> HostSource:
 def _from_gpu_view(view: _native.ViewBase, gpu: Gpu, stream: object) -> GpuSource:
     """Quicker than DLPack, while the GPU may be idle until the copy is queued."""
     spec = view._layout.specs[view._index]
-    on = streams.as_stream(streams.DEFAULT if stream is None else stream)
-    streams.use(view._lease, gpu, on)
-    array = StridedArray.of(view.data_ptr(), spec.element.itemsize, spec.shape, None)
-    return GpuSource(spec.element, spec.shape, array, gpu, on, view)
+    on, is_open_to_all = streams.borrow(view._lease, gpu, stream)
+    array = StridedArray.of(view._address, spec.element.itemsize, spec.shape, None)
+    guard: Any = "context" if is_open_to_all else "stream"
+    return GpuSource(spec.element, spec.shape, array, gpu, on, view, guard)
 
 
 def _from_dlpack(data: Any, stream: object) -> Source:
@@ -95,11 +98,19 @@ def _from_dlpack(data: Any, stream: object) -> Source:
     if device_type not in _DLPACK_GPU:
         raise TypeError(f"arrays on {device_type!r} are not supported. Move it to the host first.")
     gpu = gpu_by_ordinal(ordinal)
+    library = streams.library_of(data)
     with gpu:
-        on = streams.current_for(data) if stream is None else streams.as_stream(stream)
-        capsule = _capsule(data, stream=on.handle)
+        known = streams.current_of(library) if stream is None else streams.as_stream(stream)
+        on = known or streams.Stream(streams.DEFAULT)
+        # torch refuses a per-thread stream. That one follows the default stream anyway.
+        capsule = _capsule(data, stream=streams.DEFAULT if on.is_per_thread else on.handle)
     element, array = _unpack(capsule)
-    return GpuSource(element, array.shape, array, gpu, on, capsule)
+    source = GpuSource(element, array.shape, array, gpu, on, capsule)
+    if known is None:
+        source.guard = "context"
+    elif library == "jax":  # It overwrites a donated array on a stream that nobody can name.
+        source.guard = "host"
+    return source
 
 
 def _capsule(data: Any, **stream: int) -> object:
@@ -132,4 +143,7 @@ def _from_cuda_interface(data: Any, stream: object) -> Source:
     on = streams.as_stream((produced_on or 0) if stream is None else stream)
     if produced_on is not None:
         streams.order_after(gpu, on.handle, produced_on)
-    return GpuSource(element, array.shape, array, gpu, on, data)
+    is_known = stream is not None or produced_on is not None
+    return GpuSource(
+        element, array.shape, array, gpu, on, data, "stream" if is_known else "context"
+    )

@@ -45,17 +45,24 @@ def _fill_from_host(lease: _native.Lease, address: int, source: HostSource) -> N
 
 
 def _fill_from_gpu(lease: _native.Lease, address: int, source: GpuSource) -> None:
-    gpu, target = source.gpu, lease.region.gpu
-    # A PCI device's memory, for one, cannot be pinned.
-    if target is None and (staging_is_forced() or not lease.region.prepare_dma(gpu)):
+    gpu, target, stream = source.gpu, lease.region.gpu, source.stream.handle
+    if staging_is_forced() or target not in (None, gpu):
+        direct = None
+    else:  # A PCI device's memory, for one, cannot be pinned.
+        direct = address if target else lease.region.pinned_address(gpu, address)
+    if direct is not None:
+        streams.queue_on(lease, gpu, source.stream)
+        copies.pack(gpu, direct, source.array, stream, to_host=target is None)
+        if source.guard == "context":
+            streams.hold_back(gpu, stream)
+        elif source.guard == "host":
+            copies.wait_for(gpu, stream)
+    elif target is None:
         buffer = copies.staging_buffer(gpu, source.array.nbytes)
-        copies.fetch(gpu, buffer.address, source.array, source.stream.handle)
+        copies.fetch(gpu, buffer.address, source.array, stream)
         _native.copy(address, buffer.address, source.array.nbytes)
-    elif target is None or (target is gpu and not staging_is_forced()):
-        streams.use(lease, gpu, source.stream)
-        copies.pack(gpu, address, source.array, source.stream.handle, to_host=target is None)
     else:
-        copies.stage(target, address, gpu, source.array, source.stream.handle)
+        copies.stage(target, address, gpu, source.array, stream)
 
 
 def on_host(source: Source) -> HostSource:
@@ -67,12 +74,11 @@ def on_host(source: Source) -> HostSource:
     return HostSource(source.element, source.shape, array)
 
 
-def to_numpy(lease: _native.Lease, layout: Layout, index: int, may_be_busy: bool) -> NDArray[Any]:
-    """`may_be_busy` says that GPU work might still be writing the memory."""
+def to_numpy(lease: _native.Lease, layout: Layout, index: int) -> NDArray[Any]:
     spec = layout.specs[index]
     array = np.empty(spec.shape, spec.element.require_numpy())
     address = lease.address + layout.offsets[index]
-    _copy_to_host(array.ctypes.data, lease.region, address, spec.nbytes, may_be_busy)
+    _copy_to_host(array.ctypes.data, lease, address, spec.nbytes)
     return array
 
 
@@ -80,28 +86,27 @@ def lend_private(size: int) -> _native.Lease:
     """Aligned memory on this process's heap."""
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     address = round_up(buffer.ctypes.data, ALIGNMENT)
-    return _native.lend(Region(address, size, None, buffer), address, None)
+    return _native.lend(Region(address, size, None, buffer), address)
 
 
-def relocate(
-    lease: _native.Lease, layout: Layout, gpu: Gpu | None, may_be_busy: bool
-) -> _native.Lease:
+def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.Lease:
     """A finished, private copy of all the arrays, on `gpu` or the host."""
     source, size = lease.region, layout.size
     if gpu is None:
         copy = lend_private(size)
-        _copy_to_host(copy.address, source, lease.address, size, may_be_busy)
+        _copy_to_host(copy.address, lease, lease.address, size)
         return copy
 
     copy = scratch.lend(gpu, size)
     if size == 0:
         return copy
     if source.gpu is None:
-        source.prepare_dma(gpu)
-        copies.upload(gpu, copy.address, lease.address, size)
+        address = source.pinned_address(gpu, lease.address) or lease.address
+        copies.upload(gpu, copy.address, address, size)
         return copy
-    if may_be_busy:
-        source.gpu.synchronize()
+    _native.follow_users(lease, source.gpu.own_stream, False)
+    if source.gpu is not gpu:
+        copies.wait_for(source.gpu, source.gpu.own_stream)
     if not staging_is_forced() and _reaches(gpu, source):
         copies.duplicate(gpu, copy.address, lease.address, size)
     else:
@@ -114,10 +119,9 @@ def _reaches(gpu: Gpu, region: Region) -> bool:
     return region.gpu is gpu or (isinstance(region, SharedGpuRegion) and region.share_with(gpu))
 
 
-def _copy_to_host(to: int, region: Region, address: int, size: int, may_be_busy: bool) -> None:
-    if region.gpu is None:
+def _copy_to_host(to: int, lease: _native.Lease, address: int, size: int) -> None:
+    if (gpu := lease.region.gpu) is None:
         _native.copy(to, address, size)
     elif size > 0:
-        if may_be_busy:
-            region.gpu.synchronize()
-        copies.download(region.gpu, to, address, size)
+        _native.follow_users(lease, gpu.own_stream, False)
+        copies.download(gpu, to, address, size)

@@ -1,6 +1,6 @@
 """Views of leased memory: NumPy arrays where NumPy can, and DLPack everywhere."""
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,16 +45,50 @@ def export_dlpack(
         raise BufferError(
             f"this array is on {device_name(lease.region.gpu)}. Move it with frame.to(device)."
         )
-    if copied := bool(moved or copy):
-        lease = transfer.relocate(lease, layout, None if moved else lease.region.gpu, writable)
+    if _is_published_on_gpu(lease) and copy is False:
+        raise BufferError("readers have this draft's memory by now, so only a copy can be taken")
+    if copied := bool(moved or copy or _is_published_on_gpu(lease)):
+        lease = transfer.relocate(lease, layout, None if moved else lease.region.gpu)
         device, writable = lease.region.dlpack_device, True
-    gpu = lease.region.gpu
-    # The consumer's stream has nothing to wait for: readers see finished frames only.
-    if gpu is not None and stream != -1:
-        streams.use_consumer_stream(lease, gpu, stream)
+    if lease.region.gpu is not None and stream == -1:  # The consumer does its own ordering.
+        _native.add_unknown_user(lease)
+    elif lease.region.gpu is not None:
+        _native.add_consumer(lease, streams.as_stream(stream or streams.DEFAULT).handle)
     # JAX asks only for legacy capsules, so it gets one although that cannot say "read-only".
     versioned = max_version is not None and max_version[0] >= 1
     return _native.export_dlpack(lease, layout, index, *device, writable, versioned, copied)
+
+
+def _is_published_on_gpu(lease: _native.Lease) -> bool:
+    """Then a library gets a copy, since nothing could keep its writes from the readers."""
+    return lease.is_sealed and lease.region.gpu is not None
+
+
+class ReadOnlyArray(np.ndarray[Any, Any]):
+    """A NumPy array that also goes through legacy DLPack, which is all that JAX asks for.
+
+    NumPy refuses that for a read-only array. What is computed from this one is a plain ndarray.
+    """
+
+    def __dlpack__(self, **options: Any) -> Any:
+        try:
+            return super().__dlpack__(**options)
+        except BufferError:  # Writes stay private, so the missing flag does no harm.
+            place = self.ctypes.data, self.dtype, self.shape, self.strides
+            return _native.numpy_view(self, *place, True).__dlpack__(**options)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None) -> Any:
+        is_scalar = array.ndim == 0 if return_scalar is None else return_scalar
+        return array[()] if is_scalar else np.asarray(array)
+
+    def copy(self, order: Any = "C") -> Any:
+        return np.asarray(self).copy(order)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
 
 class View(_native.ViewBase):
@@ -63,7 +97,9 @@ class View(_native.ViewBase):
     Pass it to `torch.from_dlpack`, `cupy.from_dlpack` or `jax.dlpack.from_dlpack`.
     """
 
-    __slots__ = ()
+    __slots__ = ("_copy",)
+
+    _copy: "View"  # What libraries get once its draft is published.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +120,7 @@ class View(_native.ViewBase):
 
     def copy(self) -> NDArray[Any]:
         """A private, writable NumPy array."""
-        return transfer.to_numpy(self._lease, self._layout, self._index, self._writable)
+        return transfer.to_numpy(self._lease, self._layout, self._index)
 
     def __dlpack__(
         self,
@@ -105,13 +141,19 @@ class View(_native.ViewBase):
         gpu, dtype = self._lease.region.gpu, self._spec.element.numpy
         if gpu is None or dtype is None:
             raise AttributeError("only GPU arrays of NumPy's types have __cuda_array_interface__")
-        streams.use_current_streams(self._lease, gpu)
+        if _is_published_on_gpu(self._lease):
+            if not hasattr(self, "_copy"):
+                lease = transfer.relocate(self._lease, self._layout, gpu)
+                self._copy = View(lease, self._layout, self._index, True)
+            return self._copy.__cuda_array_interface__
+        streams.add_current_consumers(self._lease, gpu)
+        self._note_borrower()  # The consumer keeps this object, and the address with it.
         return {
             "version": 3,
             "shape": self.shape,
             "typestr": dtype.str,
             # torch refuses a read-only array here. The mapping enforces it instead.
-            "data": (self.data_ptr() if self.nbytes else 0, False),
+            "data": (self._address if self.nbytes else 0, False),
             "strides": None,
             "stream": None,
         }
@@ -120,7 +162,7 @@ class View(_native.ViewBase):
         if self._lease.region.gpu is not None:
             raise TypeError(f"this array is on {self.device}. Use .copy() to bring it to the host.")
         own_dtype = self._spec.element.require_numpy()
-        array = _native.numpy_view(self._lease, self.data_ptr(), own_dtype, self.shape, (), False)
+        array = _native.numpy_view(self._lease, self._address, own_dtype, self.shape, (), False)
         return np.array(array, dtype) if copy else np.asarray(array, dtype)
 
     def __repr__(self) -> str:

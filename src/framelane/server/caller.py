@@ -129,7 +129,8 @@ class Caller:
             return entry
         message, file = entry
         gpu = None if message.gpu_uuid is None else gpu_by_uuid(message.gpu_uuid)
-        region = Block(file, message.size, gpu, offset=message.offset, writable=False).region()
+        block = Block(file, message.size, gpu, offset=message.offset, writable=False, edits="fatal")
+        region = block.region()
         self._reactor.call(functools.partial(self._keep_mapped, block_id, region))
         return region
 
@@ -147,7 +148,7 @@ class Caller:
             return
         self.is_gone = True
         self._on_end(self)
-        self._replies._lane.shut(failed)
+        self._replies._lane.shut("the server dropped this client" if failed else None)
         self._requests.close()
         self._reactor.hang_up(self._channel)
         self._blocks.clear()

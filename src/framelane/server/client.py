@@ -11,6 +11,7 @@ import msgspec
 
 from framelane.errors import LimitExceeded, Timeout
 from framelane.lane.frame import Frame
+from framelane.lane.garbage import collect_until
 from framelane.lane.meta import encode_meta
 from framelane.lane.waiting import check_timeout
 from framelane.link.address import parse_address
@@ -86,7 +87,7 @@ class Client:
     def call_frame(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Frame:
         """Like `call`, but the result is a Frame, with no copy. It counts toward `max_held`."""
         line = self._exchange.line
-        if line is not None and line.calls.frames_held >= self._max_held:
+        if line is not None and not collect_until(lambda: line.calls.frames_held < self._max_held):
             raise LimitExceeded(
                 f"this client already holds {self._max_held} replies of server {self._address}. "
                 "Use call(), which returns a copy, or raise max_held."

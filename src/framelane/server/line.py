@@ -100,7 +100,7 @@ class Line:
     def _hang_up(self) -> None:
         self._sharing.close()
         self._reactor.hang_up(self._channel)
-        self._requests._lane.shut(failed=False)
+        self._requests._lane.shut()
 
     def _died(self) -> Error:
         pid = f" (pid {self._channel.peer.pid})" if self._channel.peer.pid else ""

@@ -16,7 +16,7 @@ from framelane.link.reactor import Reactor
 from framelane.memory import host
 from framelane.memory.block import Block, block_holding
 from framelane.memory.cuda.copies import StridedArray
-from framelane.memory.cuda.driver import check
+from framelane.memory.cuda.errors import check
 from framelane.memory.layout import ArraySpec, as_name, layout_of
 from framelane.memory.source import GpuSource, Source, describe
 from framelane.server.wire import Envelope, Reference

@@ -14,7 +14,7 @@ _EXTRAS = {
     "media": (("av", "mcap", "lz4", "zstandard", "aiohttp"), "video, recording and the viewer"),
     "onnx": (("onnxruntime",), "serving ONNX models"),
     "opencl": (("pyopencl",), "servers on OpenCL devices"),
-    "zenoh": (("zenoh",), "the bridge to other machines"),
+    "zenoh": (("zenoh", "cryptography"), "the bridge to other machines"),
 }
 _PROCESS_LIMITS = {
     resource.RLIMIT_AS: ("address space", "ulimit -v"),

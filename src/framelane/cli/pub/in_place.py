@@ -57,7 +57,7 @@ def raw_source(job: Job) -> Source:
             index, started = 0, time.monotonic()
             while stdin.peek(1):
                 seconds = index / job.fps if job.fps else time.monotonic() - started
-                content = writer.loan(shape, dtype) if staging is None else staging
+                content = writer.loan(shape, dtype, protect=False) if staging is None else staging
                 array = content.array if isinstance(content, fl.Draft) else content
                 if (count := stdin.readinto(array.data)) < array.nbytes:
                     raise Error(

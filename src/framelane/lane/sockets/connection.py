@@ -75,8 +75,8 @@ class Connection(Tie):
         return self.closed_cleanly and not (self._is_fifo and self.has_frame)
 
     def explain_end(self) -> str:
-        pid = self.channel.peer.pid
-        return f"(pid {pid}) died or failed" if pid else "died or failed"
+        pid, end = self.channel.peer.pid, self.explain_failure() or "died or failed"
+        return f"(pid {pid}) {end}" if pid else end
 
     def receive_all(self) -> bool:
         """Whether anything came. Raises HungUp at the writer's end, or an Error on a breach."""
@@ -112,7 +112,7 @@ class Connection(Tie):
             region = Block(file, message.size, gpu, writable=False).region()
         except (OSError, ValueError) as error:
             raise ProtocolError(f"the writer sent a block that cannot be mapped: {error}") from None
-        self.add_block(block_id, region, region.address, message.size, message.on_host)
+        self.add_block(block_id, region, region.address, message.size)
         if block_id in self._blocks:
             self._blocks[block_id] = None
 

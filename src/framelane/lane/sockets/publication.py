@@ -1,6 +1,7 @@
 """All that the Writer of a lane with a socket owns."""
 
 import contextlib
+from collections.abc import Callable
 
 import msgspec
 
@@ -51,12 +52,12 @@ class SocketPublication(Publication):
         channel.send(Status(msgspec.Raw(msgspec.msgpack.encode(self.stats()))))
         return False
 
-    def _part_with_readers(self, failed: bool) -> None:
+    def _part_with_readers(self, close_core: Callable[[], None]) -> None:
         if self._lobby is not None:
             self._lobby.close()  # First, so that a reader who sees the end finds the name free.
         if not self.reactor.inherited:
             self._roster.send_blocks(last_chance=True)
-        self.core.close(failed)
+        close_core()
         self._roster.close()
 
 
@@ -65,9 +66,13 @@ class TetheredPublication(SocketPublication):
 
     address: Tether
 
-    def shut(self, failed: bool) -> None:
+    def close_until_exit(self, patience_s: float, failure_if_late: str | None) -> None:
+        """Its owner's socket tells the peer how the process ended."""
+        self.close_unattended(None)
+
+    def shut(self, failure: str | None = None) -> None:
         if not self.closed:
-            super().shut(failed)
+            super().shut(failure)
             self.reactor.hang_up(self.address.channel)
             notify_owner(self.address)
 
@@ -82,4 +87,4 @@ class TetheredPublication(SocketPublication):
             if self._greet(channel, *received):
                 notify_owner(self.address)
                 return
-        self.shut(failed=True)
+        self.shut("its reader did not join")

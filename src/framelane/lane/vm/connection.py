@@ -14,6 +14,7 @@ from framelane.memory.cuda.driver import Gpu
 
 _FIRST_BLOCK = _native.BAR_BLOCKS_OFFSET
 _MAX_SEQ = 1 << 62
+_MAX_NS = (1 << 63) - 1
 
 
 class BarConnection(Tie):
@@ -51,7 +52,12 @@ class BarConnection(Tie):
         self._missed = 0 if seen is None else start - seen
         self._inbox = inbox
         self._copies = copies
-        self._blocks = window.map(_FIRST_BLOCK, window.size - _FIRST_BLOCK, writable=False)
+        self._blocks = window.map(
+            _FIRST_BLOCK,
+            window.size - _FIRST_BLOCK,
+            writable=False,
+            edits=None if copies else "private",
+        )
         self._pulse = Pulse(silence_s)
         self._clock = PeerClock()
 
@@ -91,7 +97,7 @@ class BarConnection(Tie):
 
     def explain_end(self) -> str:
         if not self.is_revoked:
-            return "died, failed or fell silent"
+            return self.explain_failure() or "died, failed or fell silent"
         if self.stay.bar.header["owner"] == self.epoch:
             return "evicted this reader for a silence longer than FRAMELANE_SILENCE_S, or a fault"
         return "is gone, and so are the frames that this reader had yet to read"
@@ -106,14 +112,15 @@ class BarConnection(Tie):
         blocks, offset = self._blocks, block_id * _native.BAR_PAGE - _FIRST_BLOCK
         if not 0 <= offset < blocks.size:
             raise ProtocolError("a frame lies outside the region")
-        self.add_block(block_id, blocks, blocks.address + offset, blocks.size - offset, True)
+        self.add_block(block_id, blocks, blocks.address + offset, blocks.size - offset)
 
     def deliver(self, frame: Frame, target: Gpu | None) -> Frame:
         """read() drops the result if the seat turns out to be lost, and so verifies the copy."""
         self._inbox.nudge()  # Polling starts again at its fastest.
         published_ns = self._clock.to_ours(frame._published_ns)
-        if frame.timestamp_ns == frame._published_ns:  # One that the caller chose may be anything.
-            frame._timestamp_ns = published_ns
+        if frame._is_monotonic:  # One that the caller chose may be anything.
+            moved_ns = frame.timestamp_ns + published_ns - frame._published_ns
+            frame._timestamp_ns = max(-_MAX_NS, min(moved_ns, _MAX_NS))
         frame._published_ns = published_ns
         if self.received == 0:
             frame._dropped += self._missed

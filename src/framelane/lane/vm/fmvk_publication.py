@@ -6,6 +6,7 @@ joins, and each is copied out when it is whole.
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from framelane.errors import LimitExceeded, NameInUse
@@ -45,6 +46,7 @@ class _FmvkDraft(Draft):
 
 class FmvkPublication(Publication):
     draft_type = _FmvkDraft
+    carries_meta = False
 
     def __init__(self, address: VmAddress, gpu: Gpu | None, max_bytes: int | None) -> None:
         super().__init__(address, gpu, max_bytes)
@@ -96,6 +98,6 @@ class FmvkPublication(Publication):
     def _welcome_readers(self, group: int | None) -> None:
         """They come and go unseen."""
 
-    def _part_with_readers(self, failed: bool) -> None:
-        self.core.close(failed)
+    def _part_with_readers(self, close_core: Callable[[], None]) -> None:
+        close_core()
         self._lock.close()

@@ -32,18 +32,22 @@ class BarPool(Pool):
         self._for_notes, self._for_frames = range(start, border), range(border, end)
         self._largest_frame = len(self._for_frames) // 2 // _PAGE * _PAGE
 
-    def grow(self, layout: Layout) -> bool:
+    def grow(self, layout: Layout, for_copy: bool) -> bool:
         """False also while the region is full of frames that are still in use."""
         if layout.size > self._largest_frame:
             raise self._too_small(f"two frames of {layout.size} bytes", 2 * layout.size)
-        busy = sum(report.busy for report, slots in self._reports() if not slots.for_notes)
+        reports = [report for report, slots in self._reports() if not slots.for_notes]
+        busy, left = sum(r.busy for r in reports), sum(r.left for r in reports)
         try:
-            return super().grow(layout)
+            return super().grow(layout, for_copy)
         except _RegionFull:
-            if busy > 1:
+            if busy - left > 1:
                 return False
         # The newest frame keeps its place until the next is published, so waiting cannot help.
-        raise self._too_small(f"{layout.size} bytes beside the last frame", 3 * layout.size)
+        kept = " and the drafts whose slices or tensors outlived publishing" if left else ""
+        raise self._too_small(
+            f"{layout.size} bytes beside the last frame{kept}", max(2 + left, 3) * layout.size
+        )
 
     def grow_notes(self, size: int) -> None:
         try:

@@ -1,5 +1,7 @@
 """All that the Writer of an ivshmem lane owns."""
 
+from collections.abc import Callable
+
 from framelane import _native
 from framelane.errors import Error, NameInUse
 from framelane.lane.publication import Publication
@@ -36,15 +38,12 @@ class BarPublication(Publication):
         return self._seating.readers()
 
     def failure(self) -> Error:
-        if self._is_owner():
+        if not self.core.was_replaced:
             return super().failure()
         return NameInUse(
             f"another writer took lane {self.address} while this one was silent. Stop one of "
             "them. If this machine is paused at times, raise FRAMELANE_SILENCE_S."
         )
-
-    def _is_owner(self) -> bool:
-        return self._bar.header["owner"] == self._epoch
 
     def _welcome_readers(self, group: int | None) -> None:
         self._beat()
@@ -52,16 +51,10 @@ class BarPublication(Publication):
     def _beat(self) -> None:
         if self.closed:
             return
-        if self._is_owner():
+        if self._bar.header["owner"] == self._epoch:
             self.reactor.after(next_beat_s(), self._beat)
             self._seating.beat()
 
-    def _part_with_readers(self, failed: bool) -> None:
-        is_clean = self.core.is_open and not failed
-        last_seq = self.core.totals().frames if not self.reactor.inherited else 0
-        self.core.close(failed)
-        if not self.reactor.inherited and self._is_owner():
-            if is_clean:
-                self._seating.bid_farewell(last_seq)
-            self._bar.header.swap("owner", self._epoch, 0)
+    def _part_with_readers(self, close_core: Callable[[], None]) -> None:
+        close_core()
         self._lock.close()

@@ -44,11 +44,6 @@ class Seating:
         for seat in seats:
             self._attend(seat)
 
-    def bid_farewell(self, last_seq: int) -> None:
-        for index, occupant in self._occupants.items():
-            self._bar.seats[index]["last_seq"] = last_seq
-            self._bar.seats[index]["farewell"] = occupant.token
-
     def _attend(self, seat: Seat) -> None:
         token, occupant = seat["claim"], self._occupants.get(seat.index)
         if occupant is not None and occupant.token != token:

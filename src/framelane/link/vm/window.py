@@ -17,7 +17,7 @@ from framelane.errors import (
 )
 from framelane.link.vm.address import VmAddress
 from framelane.memory.descriptor import Descriptor
-from framelane.memory.host import HostRegion
+from framelane.memory.host import Edits, HostRegion
 from framelane.memory.limits import naming_limits
 
 START = _native.BAR_OFFSET  # What lies before it is another protocol's, and never mapped to write.
@@ -51,9 +51,9 @@ class Window:
         self._first_mib = self.map(0, START, writable=False)
         self.memory = self.map(START, self.size - START, writable=writable)
 
-    def map(self, offset: int, size: int, *, writable: bool) -> HostRegion:
+    def map(self, offset: int, size: int, *, writable: bool, edits: Edits = None) -> HostRegion:
         try:
-            return HostRegion(self.file, size, offset, writable=writable)
+            return HostRegion(self.file, size, offset, writable=writable, edits=edits)
         except OSError as error:
             raise self._explain(error) from None
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from framelane.memory.cuda import scratch
-from framelane.memory.cuda.driver import Gpu, check
+from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.errors import check
 from framelane.memory.cuda.kernel import Kernel
 from framelane.memory.cuda.reaper import release_after
 from framelane.memory.layout import MAX_DIMENSIONS
@@ -144,6 +145,10 @@ def staging_buffer(gpu: Gpu, size: int) -> Region:
 def fetch(gpu: Gpu, to: int, array: StridedArray, stream: int) -> None:
     """Make a dense copy of `array` on the host, behind the work on `stream`, and wait."""
     pack(gpu, to, array, stream, to_host=True)
+    wait_for(gpu, stream)
+
+
+def wait_for(gpu: Gpu, stream: int) -> None:
     with gpu as cuda:
         check(cuda.cuStreamSynchronize(stream))
 

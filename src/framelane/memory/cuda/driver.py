@@ -1,30 +1,14 @@
 """The CUDA driver, loaded on first use, and its devices."""
 
 import functools
+import logging
 import os
 import uuid
 from typing import Any
 
+from framelane import _native
 from framelane.errors import DeviceError
-
-OUT_OF_MEMORY = 2
-
-
-class CudaError(DeviceError):
-    def __init__(self, status: Any) -> None:
-        self.status = int(status)
-        super().__init__(
-            f"CUDA reported {getattr(status, 'name', status)}. After a fault in a kernel, only "
-            "restarting this process makes the GPU usable again."
-        )
-
-
-def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned beside its status, if any."""
-    if result[0]:
-        raise CudaError(result[0])
-    return result[1] if len(result) > 1 else None
-
+from framelane.memory.cuda.errors import IN_PLACE_WRITE, CudaError, check
 
 _loaded_by: int | None = None
 
@@ -59,7 +43,10 @@ def api() -> Any:
 
 
 class Gpu:
-    """One device. `with gpu:` makes its primary context, which torch and CuPy share, current."""
+    """One device. `with gpu:` makes its primary context, which torch and CuPy share, current.
+
+    Calls within it leave other threads' graph captures intact.
+    """
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -67,14 +54,16 @@ class Gpu:
         self.device = check(api().cuDeviceGet(ordinal))
         self.uuid = uuid_of(self.device)
         self.context = int(check(api().cuDevicePrimaryCtxRetain(self.device)))
-        self._context = api().CUcontext(self.context)
+        _native.keep_events_of(self.context)
 
     def __enter__(self) -> Any:
-        check(api().cuCtxPushCurrent(self._context))
-        return api()
+        cuda = api()
+        if status := _native.enter_context(self.context):
+            raise CudaError(cuda.CUresult(status))
+        return cuda
 
     def __exit__(self, *exc_info: object) -> None:
-        api().cuCtxPopCurrent()
+        _native.leave_context()
 
     @functools.cached_property
     def own_stream(self) -> int:
@@ -86,10 +75,6 @@ class Gpu:
         key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(api().cuDeviceGetAttribute(key, self.device)))
 
-    def synchronize(self) -> None:
-        with self as cuda:
-            check(cuda.cuCtxSynchronize())
-
 
 _gpus: dict[int, Gpu] = {}
 
@@ -100,6 +85,19 @@ def _forget_gpus() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_gpus)
+
+
+def explain_fault() -> None:
+    """Log the likely cause, once. The error itself usually comes from torch, which cannot know."""
+    if _native.holds_gpu_frames():
+        for gpu in list(_gpus.values()):
+            if _native.has_faulted(gpu.context):
+                _log_once(f"a kernel has faulted on {gpu.name}. {IN_PLACE_WRITE}")
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    logging.getLogger("framelane").error("%s", message)
 
 
 def uuid_of(device: Any) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from framelane.errors import DeviceError
-from framelane.memory.cuda.driver import Gpu, check
+from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.errors import check
 
 _THREADS = 256
 _MAX_BLOCKS = 1 << 16
@@ -38,17 +39,33 @@ class Kernel:
                 )
             )
 
-    def _load(self, gpu: Gpu) -> Any:
-        major, minor = (gpu.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    def compile(self, architecture: int, device: str) -> bytes:
+        """`architecture` is the compute capability, such as 75 for 7.5."""
         try:
+            from cuda.bindings import nvrtc
             from cuda.core import Program, ProgramOptions
 
-            options = ProgramOptions(arch=f"sm_{major}{minor}")
-            cubin = Program(self._source, "c++", options).compile("cubin").code
+            _, supported = nvrtc.nvrtcGetSupportedArchs()
+            _, version, _ = nvrtc.nvrtcVersion()
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f'compiling the kernel "{self._name}" needs NVRTC: pip install "framelane[cuda]"'
             ) from error
+        if architecture not in supported:
+            age, other = (
+                ("old", "an older") if architecture < min(supported) else ("new", "a newer")
+            )
+            raise DeviceError(
+                f"{device} (compute capability {architecture / 10}) is too {age} for the NVRTC of "
+                f'CUDA {version}, which the kernel "{self._name}" needs. Install {other} '
+                "cuda-bindings[all]."
+            )
+        options = ProgramOptions(arch=f"sm_{architecture}")
+        return bytes(Program(self._source, "c++", options).compile("cubin").code)
+
+    def _load(self, gpu: Gpu) -> Any:
+        major, minor = (gpu.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        cubin = self.compile(10 * major + minor, gpu.name)
         with gpu as cuda:
-            module = check(cuda.cuModuleLoadData(bytes(cubin)))
+            module = check(cuda.cuModuleLoadData(cubin))
             return check(cuda.cuModuleGetFunction(module, self._name.encode()))

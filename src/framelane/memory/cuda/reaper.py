@@ -5,17 +5,14 @@ import logging
 import os
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from framelane import _native
-from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.driver import Gpu, explain_fault
 
 Release = Callable[[Any], object]  # Gets the driver's API, with the context current.
-
-_CAPTURING = (900, 901)  # STREAM_CAPTURE_UNSUPPORTED and STREAM_CAPTURE_INVALIDATED.
 
 
 class _Reaper:
@@ -34,11 +31,9 @@ class _Reaper:
 
     def _release(self, gpu: Gpu, release: Release) -> None:
         try:
+            # Each lease left a fence. Waiting for the context would ruin graph captures.
+            _native.wait_for_fences()
             with self.working, gpu as cuda:
-                # While a thread captures a graph, this fails without waiting. After any other
-                # failure the context is broken, and runs nothing.
-                while cuda.cuCtxSynchronize()[0] in _CAPTURING:
-                    time.sleep(0.1)
                 release(cuda)
         except Exception:
             logging.getLogger("framelane").exception("could not free GPU memory")
@@ -48,7 +43,7 @@ _reaper = _Reaper()
 
 
 def release_after(owner: object, gpu: Gpu, release: Release) -> None:
-    """Call `release` once `owner` is gone and all the work then queued on `gpu` has finished."""
+    """Call `release` once `owner` is gone and the GPU is done with all leases that died before."""
     _reaper.start()
     weakref.finalize(owner, _reaper.jobs.put, (gpu, release)).atexit = False
 
@@ -70,6 +65,7 @@ def _replace_reaper() -> None:
 @atexit.register
 def _leave_the_driver() -> None:
     """No thread may be inside the driver when the process tears it down."""
+    explain_fault()
     _reaper.working.acquire(timeout=10)
     _native.stop_gpu_watcher()
 

@@ -1,13 +1,12 @@
 """Private GPU memory for frames that were moved there. It is freed in stream order."""
 
 import functools
-import os
 from typing import Any
 
 from framelane import _native
 from framelane.errors import LimitExceeded
-from framelane.memory.cuda.driver import OUT_OF_MEMORY, Gpu, check
-from framelane.memory.cuda.streams import order_after
+from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.errors import OUT_OF_MEMORY, check
 from framelane.memory.region import Region
 
 _KEPT_BYTES = 256 << 20  # Kept for the next frames, not given back to the driver.
@@ -42,17 +41,6 @@ def allocate(gpu: Gpu, size: int, stream: int) -> int:
 
 
 def lend(gpu: Gpu, size: int) -> _native.Lease:
-    """Usable on `gpu.own_stream`. It is freed behind the streams that the lease knows."""
+    """Usable on `gpu.own_stream`. It is freed behind the work of its users."""
     address = allocate(gpu, size, gpu.own_stream)
-    pid = os.getpid()
-
-    def free(streams: list[int], getpid: Any = os.getpid) -> None:
-        if getpid() != pid:
-            return
-        last, *others = streams or [gpu.own_stream]
-        for other in others:
-            order_after(gpu, last, other)
-        with gpu as cuda:
-            cuda.cuMemFreeAsync(address, last)
-
-    return _native.lend(Region(address, size, gpu), address, free)
+    return _native.lend_scratch(Region(address, size, gpu), address, gpu.own_stream)

@@ -5,15 +5,20 @@ import sys
 from typing import Any, NamedTuple
 
 from framelane import _native
-from framelane.memory.cuda.driver import Gpu, check, current_gpu
+from framelane.memory.cuda.driver import Gpu, current_gpu
 
 DEFAULT = 1  # The legacy default stream, to the driver and to DLPack.
 _PER_THREAD = 2
+_WHOLE_CONTEXT = 0
 
 
 class Stream(NamedTuple):
     handle: int
     owner: object = None  # The object whose death would destroy the stream.
+
+    @property
+    def is_per_thread(self) -> bool:
+        return self.handle == _PER_THREAD
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -29,7 +34,10 @@ def as_stream(stream: Any) -> Stream:
         handle = stream.__cuda_stream__()[1]
     elif hasattr(stream, "ptr"):
         handle = stream.ptr
-    elif type(stream).__name__ == "CUstream":
+    elif hasattr(stream, "stream_id") and stream.device.type == "cuda":  # A torch.Stream.
+        keys = {key: getattr(stream, key) for key in ("stream_id", "device_index", "device_type")}
+        handle = sys.modules["torch"].cuda.Stream(**keys).cuda_stream
+    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
         handle = int(stream)
     elif hasattr(stream, "__index__"):
         handle = operator.index(stream)
@@ -40,63 +48,57 @@ def as_stream(stream: Any) -> Stream:
     return Stream(handle or DEFAULT, stream)
 
 
-def current_for(array: Any) -> Stream:
-    """The stream on which the caller would next touch `array`."""
-    library = next(
-        (name for base in type(array).__mro__ if (name := _library_of(base)) is not None), None
-    )
-    return _current_of(library) or Stream(DEFAULT)
+def library_of(array: Any) -> str | None:
+    """Of torch, CuPy and JAX, the one that made `array`."""
+    for base in type(array).__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in ("torch", "cupy", "jax", "jaxlib"):
+            return package.removesuffix("lib")
+    return None
 
 
-def _library_of(kind: type) -> str | None:
-    package = kind.__module__.partition(".")[0]
-    return package if package in ("torch", "cupy") else None
-
-
-def _current_of(library: str | None) -> Stream | None:
+def current_of(library: str | None) -> Stream | None:
     """A library that this process has not imported is left alone."""
-    cuda = getattr(sys.modules.get(library or ""), "cuda", None)
+    cuda = getattr(sys.modules.get(library or ""), "cuda", None) if library != "jax" else None
     if cuda is None or (library == "torch" and not cuda.is_initialized()):
         return None
     return as_stream(cuda.current_stream() if library == "torch" else cuda.get_current_stream())
 
 
-def use(lease: _native.Lease, gpu: Gpu | None, stream: Stream) -> None:
-    """Keep the lease's slot from others until the work on `stream` has finished."""
-    # A lease may die on any thread, where the per-thread handle would mean another stream. The
-    # default stream waits for all of those.
-    handle = DEFAULT if stream.handle == _PER_THREAD else stream.handle
-    _native.add_stream(lease, (gpu or current_gpu()).context, handle, stream.owner)
+def name(lease: _native.Lease, gpu: Gpu | None, stream: Stream) -> None:
+    """The user's promise to use the memory on named streams only. No other is waited for."""
+    _native.name_stream(lease, (gpu or current_gpu()).context, *stream)
 
 
-def use_consumer_stream(lease: _native.Lease, gpu: Gpu, handle: int | None) -> None:
-    """`handle` is the `stream` argument of __dlpack__."""
-    if handle is None or handle == DEFAULT:
-        _native.add_stream(lease, gpu.context, DEFAULT, None)
-        return
-    # DLPack passes a bare number, and CuPy destroys a stream when its object dies.
-    cupy_stream = _current_of("cupy")
-    is_cupys = cupy_stream is not None and cupy_stream.handle == handle
-    use(lease, gpu, cupy_stream if cupy_stream and is_cupys else as_stream(handle))
+def queue_on(lease: _native.Lease, gpu: Gpu, stream: Stream) -> None:
+    """Keep the memory until the work that we are about to queue on `stream` has finished."""
+    _native.add_own_stream(lease, gpu.context, *stream)
 
 
-def use_current_streams(lease: _native.Lease, gpu: Gpu) -> None:
+def borrow(lease: _native.Lease, gpu: Gpu, stream: object) -> tuple[Stream, bool]:
+    """Like `queue_on`, behind the memory's earlier users. `stream` is the caller's, or None.
+
+    Also returns whether any stream may go on to use the memory, which calls for `hold_back`.
+    """
+    on = as_stream(DEFAULT if stream is None else stream)
+    is_open_to_all = _native.follow_users(lease, on.handle, stream is not None)
+    queue_on(lease, gpu, on)
+    return on, is_open_to_all
+
+
+def add_current_consumers(lease: _native.Lease, gpu: Gpu) -> None:
     """For __cuda_array_interface__, whose consumers do not say which stream they use."""
-    use(lease, gpu, Stream(DEFAULT))
     with gpu:
-        for library in ("torch", "cupy"):
-            if (stream := _current_of(library)) is not None:
-                use(lease, gpu, stream)
+        current = [stream.handle for stream in map(current_of, ("torch", "cupy")) if stream]
+        for handle in {DEFAULT, *current}:
+            _native.add_consumer(lease, handle)
 
 
 def order_after(gpu: Gpu, stream: int, earlier: int) -> None:
     """Make what is queued on `stream` from now on wait for what `earlier` holds now."""
-    if stream == earlier:
-        return
-    with gpu as cuda:
-        event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        try:
-            check(cuda.cuEventRecord(event, earlier))
-            check(cuda.cuStreamWaitEvent(stream, event, 0))
-        finally:
-            cuda.cuEventDestroy(event)
+    _native.order_streams(gpu.context, earlier, stream or DEFAULT)
+
+
+def hold_back(gpu: Gpu, earlier: int) -> None:
+    """Like `order_after`, for every stream of the context. It ruins any graph capture."""
+    _native.order_streams(gpu.context, earlier, _WHOLE_CONTEXT)

@@ -2,32 +2,42 @@
 
 import functools
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from framelane.errors import DeviceError, LimitExceeded
 from framelane.memory.cuda import reaper
-from framelane.memory.cuda.driver import OUT_OF_MEMORY, Gpu, api, check
+from framelane.memory.cuda.driver import Gpu, api
+from framelane.memory.cuda.errors import OUT_OF_MEMORY, check
 from framelane.memory.descriptor import Descriptor
 from framelane.memory.layout import round_up
 from framelane.memory.limits import naming_limits
 from framelane.memory.region import Region
 
+_GUESSES = 512  # So many sizes share a reservation of addresses, which is the slow part of a guess.
+
+
+class _Extent(NamedTuple):
+    base: int
+    mapped: int
+    reserved: int
+
 
 class SharedGpuRegion(Region):
-    """Takes over a mapping of `mapped_size` bytes at `base`."""
+    """Takes over a mapping."""
 
     gpu: Gpu
 
     def __init__(
-        self, gpu: Gpu, base: int, mapped_size: int, offset: int, size: int, *, writable: bool
+        self, gpu: Gpu, extent: _Extent, offset: int, size: int, *, writable: bool
     ) -> None:
-        super().__init__(base + offset, size, gpu)
-        self._extent = base, mapped_size
+        super().__init__(extent.base + offset, size, gpu)
+        self._extent = extent.base, extent.mapped
         self._peers: dict[Gpu, bool] = {}
 
         def unmap(cuda: Any) -> None:
-            cuda.cuMemUnmap(base, mapped_size)
-            cuda.cuMemAddressFree(base, mapped_size)
+            cuda.cuMemUnmap(extent.base, extent.mapped)
+            cuda.cuMemAddressFree(extent.base, extent.reserved)
 
         reaper.release_after(self, gpu, unmap)
         check(self._grant(gpu, writable=writable))
@@ -88,12 +98,12 @@ def create(gpu: Gpu, size: int) -> tuple[Descriptor, SharedGpuRegion]:
                     os.close(os.eventfd(0))
             file = Descriptor(int(check((status, fd))))
             os.set_inheritable(file.fileno(), False)
-            base = _map(cuda, handle, whole)
+            extent = _map(cuda, handle, [whole])
         finally:
             cuda.cuMemRelease(handle)  # The mapping and the descriptor each keep the memory.
-    if base is None:
+    if extent is None:
         raise DeviceError(f"{gpu.name} could not map {whole} bytes of its own memory")
-    return file, SharedGpuRegion(gpu, base, whole, 0, size, writable=True)
+    return file, SharedGpuRegion(gpu, extent, 0, size, writable=True)
 
 
 def _allocate(cuda: Any, gpu: Gpu, size: int) -> Any:
@@ -126,23 +136,28 @@ def open_range(
             # A block maps only whole, and no call tells its size. The first guess is right unless
             # the caller wants only a part of it.
             total = check(cuda.cuDeviceTotalMem(gpu.device))
-            for whole in range(round_up(offset + size, step), total + 1, step):
-                if (base := _map(cuda, handle, whole)) is not None:
-                    return SharedGpuRegion(gpu, base, whole, offset, size, writable=writable)
+            sizes = range(round_up(offset + size, step), total + 1, step)
+            count = 1
+            while sizes:
+                if (extent := _map(cuda, handle, sizes[:count])) is not None:
+                    return SharedGpuRegion(gpu, extent, offset, size, writable=writable)
+                sizes, count = sizes[count:], _GUESSES
         finally:
             cuda.cuMemRelease(handle)
     raise ValueError(f"{size} bytes at offset {offset} lie outside the block")
 
 
-def _map(cuda: Any, handle: Any, size: int) -> int | None:
-    """None when the block is not of this size."""
+def _map(cuda: Any, handle: Any, sizes: Sequence[int]) -> _Extent | None:
+    """None when the block is of none of these sizes, which ascend."""
+    size = sizes[-1]
     result = cuda.cuMemAddressReserve(size, 0, 0, 0)
     if result[0] == OUT_OF_MEMORY:
         raise LimitExceeded(
             f"{size} bytes of address space are needed for GPU memory. Raise it with ulimit -v."
         )
     base = int(check(result))
-    (status,) = cuda.cuMemMap(base, size, 0, handle, 0)
-    if status:
-        cuda.cuMemAddressFree(base, size)
-    return None if status else base
+    for guess in sizes:
+        if not cuda.cuMemMap(base, guess, 0, handle, 0)[0]:
+            return _Extent(base, guess, size)
+    cuda.cuMemAddressFree(base, size)
+    return None

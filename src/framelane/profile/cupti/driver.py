@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 
 from framelane.errors import DeviceError
-from framelane.memory.cuda.driver import check
+from framelane.memory.cuda.errors import check
 
 DEVICE_ATTRIBUTE_CLOCK_RATE = 13
 STREAM_CAPTURE_MODE_RELAXED = 2

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from framelane import _native
 from framelane.errors import DeviceError, LimitExceeded
 from framelane.memory import transfer
-from framelane.memory.cuda import copies, scratch
-from framelane.memory.cuda.driver import CudaError, Gpu, api, check
+from framelane.memory.cuda import copies, scratch, streams
+from framelane.memory.cuda.driver import Gpu, api
+from framelane.memory.cuda.errors import CudaError, check
 from framelane.memory.cuda.streams import DEFAULT, Stream
 from framelane.memory.layout import ALIGNMENT, ArraySpec, layout_of, round_up
 from framelane.memory.source import GpuSource, HostSource, describe
@@ -45,6 +46,10 @@ class CudaBackend:
         self._early: list[Request] = []  # Those whose rows are on their way into the spare.
         cuda = self._cuda = api()
         check(cuda.cuCtxSetCurrent(gpu.context))  # For good: the thread is the worker's.
+        # Or its waits would ruin the graph captures of other threads.
+        cuda.cuThreadExchangeStreamCaptureMode(
+            cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
         if stream is None:
             self._stream = check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         else:
@@ -53,7 +58,7 @@ class CudaBackend:
         untimed = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self._uploaded, self._computed = (check(cuda.cuEventCreate(untimed)) for _ in range(2))
         self._make_current(int(self._stream))
-        gpu.synchronize()  # The model's weights may still be on their way, on another stream.
+        _native.wait_for_context(gpu.context)  # The model's weights may still be on their way.
 
     def anticipate(self, requests: Sequence[Request]) -> None:
         if (spare := self._spare) is None:
@@ -134,7 +139,8 @@ class CudaBackend:
         layout = layout_of(tuple(spec._replace(shape=(*rows, *spec.shape)) for spec in specs))
         lease = scratch.lend(self._gpu, layout.size)
         arrays: list[Any] = [View(lease, layout, i, True) for i in range(len(specs))]
-        if self._library is not None:
+        if self._library is not None:  # All that the function does joins the worker's stream.
+            streams.name(lease, self._gpu, Stream(int(self._stream)))
             arrays = [self._library.from_dlpack(view) for view in arrays]
         first_rows = [(at, spec.nbytes) for at, spec in zip(layout.offsets, specs, strict=True)]
         return _Inputs(shape, lease, arrays, first_rows)
@@ -153,15 +159,16 @@ class CudaBackend:
         self, requests: Sequence[Request], index: int, lease: _native.Lease, offset: int, size: int
     ) -> None:
         targets, addresses, base, gpu = [], [], lease.address, self._gpu
-        pinned = size >= _WORTH_PINNING
+        pinned = pins = size >= _WORTH_PINNING
         for request in requests if size else ():
             region, address, strides, _ = request.place(index)
             if region.gpu is not None or strides is not None:
                 transfer.fill(lease, offset, request.source(index))
             else:
-                pinned = pinned and (region.is_pinned or region.prepare_dma(gpu))
+                direct = region.pinned_address(gpu, address) if pins else None
+                pinned = pinned and direct is not None
                 targets.append(base + offset)
-                addresses.append(address)
+                addresses.append(direct or address)
             offset += size
         queue = gpu.own_stream, int(self._uploaded)
         if status := _native.upload_rows(targets, addresses, size, pinned, *queue):

@@ -63,5 +63,5 @@ class HostBackend:
         array = array if array.flags.c_contiguous else array.copy()
         region = Region(array.ctypes.data, array.nbytes, None, array)
         layout = layout_of((ArraySpec(None, spec.dtype, array.shape),))
-        view = View(_native.lend(region, region.address, None), layout, 0, array.flags.writeable)
+        view = View(_native.lend(region, region.address), layout, 0, array.flags.writeable)
         return view if self._torch is None else self._torch.from_dlpack(view)

@@ -1,0 +1,106 @@
+#include "gpu_use.h"
+
+#include <algorithm>
+
+#include "gpu_driver.h"
+
+namespace framelane {
+namespace {
+
+// A Memory may live for ever and meet a new stream each time, so lists this long are shortened.
+constexpr size_t kManyStreams = 16;
+
+bool contains(const GpuWork& work, GpuStream stream) {
+  return std::find(work.begin(), work.end(), stream) != work.end();
+}
+
+void add(GpuWork& work, GpuStream stream) {
+  if (!contains(work, stream)) work.push_back(stream);
+}
+
+GpuStream whole_context_of(GpuStream stream) { return {stream.context, nullptr}; }
+
+}  // namespace
+
+GpuStream stream_from_handle(void* context, void* handle) {
+  // A per-thread default stream would mean another on another thread. The legacy one waits for all.
+  if (reinterpret_cast<uintptr_t>(handle) <= 2) return {context, kDefaultStream};
+  driver().context_of_stream(handle, &context);
+  return {context, handle};
+}
+
+void GpuUse::add_named(GpuStream stream) {
+  add(named_, stream);
+  needs_fence_ = true;
+}
+
+void GpuUse::add_own(GpuStream stream) {
+  if (own_.size() >= kManyStreams) {
+    const auto is_idle = [](GpuStream own) {
+      const InContext current(own.context);
+      return !is_being_captured(own.handle) && driver().query_stream(own.handle) == kGpuSuccess;
+    };
+    own_.erase(std::remove_if(own_.begin(), own_.end(), is_idle), own_.end());
+  }
+  add(own_, stream);
+  needs_fence_ = true;
+}
+
+void GpuUse::add_lent(GpuStream stream) {
+  needs_fence_ = true;
+  Lent lent = identify(stream);
+  // No stream that is named later can equal this one, which is all that it has to say.
+  if (lent_.size() >= kManyStreams) lent = {whole_context_of(stream), 0};
+  if (!was_lent(lent)) lent_.push_back(lent);
+}
+
+void GpuUse::add_unknown(void* context) {
+  void* current = nullptr;
+  driver().current_context(&current);
+  add(unknown_, {context, nullptr});
+  if (current) add(unknown_, {current, nullptr});
+  needs_fence_ = true;
+}
+
+GpuWork GpuUse::work(const GpuStream* named) const {
+  const bool is_narrowed = named || !named_.empty();
+  GpuWork work = is_narrowed ? named_ : unknown_;
+  for (const auto& [stream, id] : lent_) {
+    // The default stream is never destroyed. Another is known to be alive only if it was named.
+    const bool is_alive =
+        stream.handle == kDefaultStream || contains(named_, stream) || (named && *named == stream);
+    add(work, is_narrowed && is_alive ? stream : whole_context_of(stream));
+  }
+  for (const GpuStream& stream : own_) {
+    if (!contains(work, whole_context_of(stream))) add(work, stream);
+  }
+  return work;
+}
+
+GpuWork GpuUse::work_before(GpuStream stream) const {
+  // As with any tensor, a consumer on the same stream as all earlier ones is in order already.
+  const bool follows_itself = lent_.size() == 1 && named_.empty() && was_lent(identify(stream));
+  const bool is_first = lent_.empty() || follows_itself;
+  return is_first && unknown_.empty() ? own_ : work();
+}
+
+bool GpuUse::keeps(GpuStream stream) const {
+  return contains(named_, stream) || contains(own_, stream);
+}
+
+GpuUse::Lent GpuUse::identify(GpuStream stream) {
+  Lent lent{stream, 0};
+  if (stream.handle != kDefaultStream && driver().id_of_stream &&
+      !is_being_captured(stream.handle)) {
+    driver().id_of_stream(stream.handle, &lent.id);
+  }
+  return lent;
+}
+
+bool GpuUse::was_lent(const Lent& lent) const {
+  return std::any_of(lent_.begin(), lent_.end(), [&](const Lent& earlier) {
+    return earlier.stream == lent.stream && earlier.id == lent.id;
+  });
+}
+
+}  // namespace framelane

@@ -1,0 +1,188 @@
+#include "lease.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "../core/copy.h"
+#include "../core/gpu_driver.h"
+#include "../protocol/layout.h"
+
+namespace framelane {
+namespace {
+
+PyTypeObject* lease_type;
+
+void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
+
+void lease_dealloc(PyObject* self) {
+  auto& lease = *reinterpret_cast<Lease*>(self);
+  if (lease.editable) lease.editable->close_view();
+  std::free(lease.private_copy);
+  try {
+    if (lease.give_back) lease.give_back(lease);
+  } catch (const std::exception&) {
+    // Nothing proves that the slot is unused, so it stays taken.
+  }
+  delete lease.users;
+  Py_XDECREF(reinterpret_cast<PyObject*>(lease.whole));
+  Py_XDECREF(lease.region);
+  Py_XDECREF(lease.lender);
+  free_instance(self);
+}
+
+GpuUsers& users_of(Lease& part) {
+  Lease& lease = part.whole ? *part.whole : part;
+  if (!lease.users) lease.users = new GpuUsers;
+  return *lease.users;
+}
+
+void keep_owner(Lease& lease, GpuStream stream, nb::handle owner) {
+  GpuUsers& users = users_of(lease);
+  std::vector<std::pair<GpuStream, nb::object>> kept;
+  for (const auto& entry : users.owners) {
+    if (entry.first == stream) return;
+    if (users.use.keeps(entry.first)) kept.push_back(entry);
+  }
+  if (!owner.is_none()) kept.emplace_back(stream, nb::borrow(owner));
+  users.owners.swap(kept);  // Finalizers run only once the list is whole.
+}
+
+// The memory is unmapped only behind earlier fences.
+void make_fence(Lease& lease) {
+  when_gpu_is_done(lease, [](bool) {});
+}
+
+void free_scratch(Lease& lease) {
+  void* const own_stream = PyLong_AsVoidPtr(lease.lender);
+  const auto free_on = [context = lease.context, data = lease.data](void* stream) {
+    const InContext current(context);
+    return !is_being_captured(stream) && driver().free_in_order(data, stream) == kGpuSuccess;
+  };
+  if (!GpuFence::can_watch()) return;
+  const GpuWork work = gpu_use(lease).work();
+  const bool has_one_stream =
+      work.size() == 1 && !work[0].is_whole_context() && work[0].context == lease.context;
+  if (has_one_stream && free_on(work[0].handle)) return;
+  when_gpu_is_done(lease, [free_on, own_stream](bool) { free_on(own_stream); });
+}
+
+nb::object lend(nb::handle region, uintptr_t address) {
+  const auto context = nb::cast<uintptr_t>(region.attr("context"));
+  Lease* lease;
+  nb::object object = new_lease(lease);
+  lease->data = static_cast<uint8_t*>(as_pointer(address));
+  lease->region = Py_NewRef(region.ptr());
+  lease->context = as_pointer(context);
+  lease->give_back = make_fence;
+  return object;
+}
+
+nb::object lend_part(nb::handle whole, uintptr_t address, nb::handle keep) {
+  nb::object part = lend(as_lease(whole).region, address);
+  as_lease(part).whole = &as_lease(whole.inc_ref());
+  as_lease(part).lender = Py_NewRef(keep.ptr());
+  return part;
+}
+
+nb::object lend_scratch(nb::handle region, uintptr_t address, const nb::int_& own_stream) {
+  nb::object lease = lend(region, address);
+  as_lease(lease).lender = Py_NewRef(own_stream.ptr());
+  as_lease(lease).give_back = free_scratch;
+  return lease;
+}
+
+GpuStream stream_at(uintptr_t context, uintptr_t handle) {
+  return stream_from_handle(as_pointer(context), as_pointer(handle));
+}
+
+void name_stream(nb::handle lease, uintptr_t context, uintptr_t handle, nb::handle owner) {
+  const GpuStream stream = stream_at(context, handle);
+  gpu_use(as_lease(lease)).add_named(stream);
+  keep_owner(as_lease(lease), stream, owner);
+}
+
+void add_own_stream(nb::handle lease, uintptr_t context, uintptr_t handle, nb::handle owner) {
+  const GpuStream stream = stream_at(context, handle);
+  gpu_use(as_lease(lease)).add_own(stream);
+  keep_owner(as_lease(lease), stream, owner);
+}
+
+// Returns whether any stream of the context may go on to change the bytes.
+bool follow_users(nb::handle object, uintptr_t handle, bool is_named) {
+  Lease& lease = as_lease(object);
+  if (lease.is_frame) return false;
+  const GpuStream stream = stream_from_handle(lease.context, as_pointer(handle));
+  const GpuWork work = gpu_use(lease).work(is_named ? &stream : nullptr);
+  order_or_wait(work, {stream});
+  return !is_named && std::any_of(work.begin(), work.end(),
+                                  [](GpuStream earlier) { return earlier.is_whole_context(); });
+}
+
+}  // namespace
+
+nb::object new_lease(Lease*& lease) {
+  nb::object object = allocate(lease_type, lease);
+  lease->forks_begun = forks_begun;
+  return object;
+}
+
+Lease& as_lease(nb::handle object) {
+  if (Py_TYPE(object.ptr()) != lease_type) raise(PyExc_TypeError, "expected a lease");
+  return *reinterpret_cast<Lease*>(object.ptr());
+}
+
+void make_edits_private(Lease& lease, EditableMapping& editable, size_t size) {
+  if (uint8_t* view = editable.open_view(lease.data)) {
+    lease.data = view;
+    lease.editable = &editable;
+    return;
+  }
+  lease.private_copy =
+      std::aligned_alloc(kSlotAlignment, (size / kSlotAlignment + 1) * kSlotAlignment);
+  if (!lease.private_copy) throw std::bad_alloc();
+  std::memcpy(lease.private_copy, lease.data, size);
+  lease.data = static_cast<uint8_t*>(lease.private_copy);
+}
+
+GpuUse& gpu_use(Lease& lease) { return users_of(lease).use; }
+
+void add_consumer(Lease& lease, void* handle) {
+  const GpuStream stream = stream_from_handle(lease.context, handle);
+  const GpuWork earlier = lease.is_frame ? GpuWork{} : gpu_use(lease).work_before(stream);
+  gpu_use(lease).add_lent(stream);
+  if (!earlier.empty()) order_or_wait(earlier, {stream});
+}
+
+void order_or_wait(const GpuWork& earlier, const GpuWork& later) {
+  if (!order(earlier, later)) without_gil([&] { drain(earlier); });
+}
+
+void bind_lease(nb::module_& module) {
+  static PyMemberDef members[] = {
+      {"address", T_ULONG, offsetof(Lease, data), READONLY, nullptr},
+      {"region", T_OBJECT, offsetof(Lease, region), READONLY, nullptr},
+      {"is_sealed", T_BOOL, offsetof(Lease, is_sealed), READONLY, nullptr},
+      {}};
+  PyType_Slot slots[] = {slot(Py_tp_dealloc, lease_dealloc), {Py_tp_members, members}, {}};
+  lease_type = add_type(module, "framelane._native.Lease", sizeof(Lease), slots);
+
+  module.def("lend", lend);
+  module.def("lend_part", lend_part);
+  module.def("lend_scratch", lend_scratch);
+  module.def("name_stream", name_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("add_own_stream", add_own_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("follow_users", follow_users);
+  module.def("add_consumer", [](nb::handle lease, uintptr_t stream) {
+    add_consumer(as_lease(lease), as_pointer(stream));
+  });
+  module.def("add_unknown_user", [](nb::handle lease) {
+    gpu_use(as_lease(lease)).add_unknown(as_lease(lease).context);
+  });
+  // 0 stands for the whole context.
+  module.def("order_streams", [](uintptr_t context, uintptr_t earlier, uintptr_t later) {
+    const GpuStream whole{as_pointer(context), nullptr};
+    order_or_wait({stream_at(context, earlier)}, {later ? stream_at(context, later) : whole});
+  });
+}
+
+}  // namespace framelane

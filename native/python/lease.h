@@ -1,0 +1,67 @@
+// Every view refers to a lease on its bytes. When the last one dies, the lease gives them back.
+#pragma once
+
+#include <vector>
+
+#include "../core/editable_mapping.h"
+#include "../core/gpu_fence.h"
+#include "../core/slots.h"
+#include "../core/system.h"
+#include "support.h"
+
+namespace framelane {
+
+struct GpuUsers {
+  GpuUse use;
+  std::vector<std::pair<GpuStream, nb::object>> owners;  // They keep streams from being destroyed.
+};
+
+struct Lease {
+  PyObject ob_base;
+  uint8_t* data;
+  PyObject* region;  // Keeps `data` mapped.
+  void* context;     // Null on the host.
+  GpuUsers* users;   // Null until a GPU may have touched the bytes.
+  Lease* whole;      // For a part of a Memory, the lease whose `users` count for all parts.
+  // Where `data` lies in a finished host frame. At most one is set.
+  EditableMapping* editable;
+  void* private_copy;
+  uint32_t forks_begun;  // When it was made.
+  uint32_t idle_views;   // Its Views whose address no library has taken.
+  bool is_frame;         // Its bytes are finished, and cannot change.
+  bool is_sealed;        // It is a published draft's, and no write through it may reach readers.
+
+  void (*give_back)(Lease&);
+  PyObject* lender;  // The rest is for `give_back`.
+  Slot slot;
+  uint32_t mark;
+  int64_t traced_seq;  // 0 unless a profile saw the frame being taken.
+
+  // Whether a fork may have views of these bytes. GPU memory does not survive one.
+  bool is_forked() const { return !context && forks_begun != framelane::forks_begun; }
+};
+
+nb::object new_lease(Lease*& lease);
+Lease& as_lease(nb::handle object);
+
+// Moves `data`, whose `size` bytes are finished, to where in-place edits stay private.
+void make_edits_private(Lease& lease, EditableMapping& editable, size_t size);
+
+GpuUse& gpu_use(Lease& lease);
+// A DLPack consumer on `stream` follows the earlier ones, and is waited for in turn.
+void add_consumer(Lease& lease, void* stream);
+// Like order(), but where the GPU cannot be told to wait, this thread does.
+void order_or_wait(const GpuWork& earlier, const GpuWork& later);
+
+// Calls `action(succeeded)`, now or on another thread, once the GPU has finished with the bytes.
+template <class Action>
+void when_gpu_is_done(Lease& lease, Action action) {
+  if (lease.users && lease.users->use.needs_fence()) {
+    if (GpuFence fence(lease.users->use.work()); fence.pending()) {
+      return std::move(fence).then(std::move(action));
+    }
+  }
+  action(true);
+}
+
+}  // namespace framelane

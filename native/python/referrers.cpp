@@ -1,0 +1,122 @@
+#include "referrers.h"
+
+#include <unwind.h>
+
+#include <algorithm>
+
+#if PY_VERSION_HEX < 0x030c0000
+// Python 3.11 has no call that reads variables without keeping their values alive.
+#define Py_BUILD_CORE
+#include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
+#endif
+
+namespace framelane {
+namespace {
+
+// Calls `visit(name, value)` for each variable that is set, until it returns true.
+template <class Visit>
+void for_each_variable(PyFrameObject* frame, Visit visit) {
+#if PY_VERSION_HEX < 0x030c0000
+  const _PyInterpreterFrame& data = *frame->f_frame;
+  for (int i = 0; i < data.f_code->co_nlocalsplus; ++i) {
+    PyObject* name = PyTuple_GET_ITEM(data.f_code->co_localsplusnames, i);
+    if (data.localsplus[i] && visit(name, data.localsplus[i])) return;
+  }
+#else
+  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const nb::object names =
+      nb::borrow(reinterpret_cast<PyCodeObject*>(code.ptr())->co_localsplusnames);
+  for (const nb::handle name : names) {
+    PyObject* value = PyFrame_GetVar(frame, name.ptr());
+    if (!value) {
+      PyErr_Clear();
+      continue;
+    }
+    Py_DECREF(value);  // The variable keeps it.
+    if (visit(name.ptr(), value)) return;
+  }
+#endif
+}
+
+// Breadth first. It runs no Python code, so what it has found stays alive.
+class Search {
+ public:
+  Search(PyObject* target, Py_ssize_t count, size_t budget)
+      : target_(target), missing_(count), budget_(budget) {}
+
+  bool has_found_all() const { return missing_ <= 0; }
+  bool is_over() const { return has_found_all() || budget_ == 0; }
+
+  // Other objects are left closed, since one that refers to an array may have its address too.
+  bool look_at(PyObject* object) {
+    --budget_;
+    if (object == target_) {
+      --missing_;
+    } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object) ||
+               PyDict_CheckExact(object) || PyCell_Check(object)) {
+      open_later(object);
+    }
+    return is_over();
+  }
+
+  void open_later(PyObject* container) {
+    const auto end = containers_.begin() + known_;
+    if (known_ < containers_.size() && std::find(containers_.begin(), end, container) == end) {
+      containers_[known_++] = container;
+    }
+  }
+
+  void open_containers() {
+    const visitproc visit = [](PyObject* object, void* search) -> int {
+      return static_cast<Search*>(search)->look_at(object);
+    };
+    for (size_t i = 0; i < known_ && !is_over(); ++i) {
+      if (PyObject_IS_GC(containers_[i])) {
+        Py_TYPE(containers_[i])->tp_traverse(containers_[i], visit, this);
+      }
+    }
+  }
+
+ private:
+  PyObject* target_;
+  Py_ssize_t missing_;
+  size_t budget_;
+  std::array<PyObject*, 64> containers_;
+  size_t known_ = 0;
+};
+
+}  // namespace
+
+bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (!frame) return false;
+  static PyObject* const self = PyUnicode_InternFromString("self");
+  Search search(object, count, budget);
+  for_each_variable(frame, [&](PyObject* name, PyObject* value) {
+    if (name == self) search.open_later(value);
+    return search.look_at(value);
+  });
+  search.open_later(PyEval_GetGlobals());
+  search.open_containers();
+  return search.has_found_all();
+}
+
+// A traceback keeps the variables of the functions that its exception ended, and Python offers no
+// way to ask about it while it is being freed. But its deallocator is then among our callers. In a
+// cycle, the collector may clear the function's frame first.
+bool is_dropped_with_traceback() {
+  const auto check = [](_Unwind_Context* caller, void* found) {
+    const auto is = [start = _Unwind_GetRegionStart(caller)](auto function) {
+      return start == reinterpret_cast<uintptr_t>(function);
+    };
+    *static_cast<bool*>(found) |= is(PyTraceBack_Type.tp_dealloc) ||
+                                  is(PyTraceBack_Type.tp_clear) || is(PyFrame_Type.tp_clear);
+    return _URC_NO_REASON;
+  };
+  bool found = false;
+  _Unwind_Backtrace(check, &found);
+  return found;
+}
+
+}  // namespace framelane

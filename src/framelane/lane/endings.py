@@ -1,0 +1,129 @@
+"""Whether a writer that was not closed by a call has ended its stream, or failed."""
+
+import atexit
+import functools
+import gc
+import opcode
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from framelane._text import storable, without_secrets
+from framelane.lane.publication import Publication
+from framelane.link.reactor import get_reactor, residents
+
+# The exit status comes last of all, and an exit handler may be waiting for a reader to end. So the
+# readers are told after this long all the same: soon if the program ran to its end.
+_PATIENCE_AFTER_END_S = 0.2
+_PATIENCE_AFTER_SYS_EXIT_S = 5.0
+
+_THREAD_ERROR_S = 1.0  # A writer that is dropped so soon after one was most likely its victim.
+
+_main_code: FrameType | None = None
+_thread_error = "", 0.0  # The last that ended a thread, and when.
+
+
+def failure_of(error: BaseException | None) -> str | None:
+    """The cause to give readers. None for Ctrl-C, a cancellation and a successful sys.exit."""
+    if isinstance(error, SystemExit):
+        return None if error.code in (None, 0) else _for_readers(f"sys.exit({error.code!r})")
+    if isinstance(error, Exception):
+        return _for_readers(traceback.format_exception_only(error)[0].strip())
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(failure_of, error.exceptions)), None)
+    return None
+
+
+def end_dropped(lane: Publication, failure: str | None, by_sys_exit: bool) -> None:
+    """For a Writer that has lost its last reference."""
+    cause, moment = _thread_error
+    if failure is not None and cause and time.monotonic() - moment < _THREAD_ERROR_S:
+        failure = cause
+    if by_sys_exit:
+        _close_until_exit(lane)
+    else:
+        lane.close_unattended(failure)
+
+
+def watch() -> None:
+    """From now on, a lane that is open when its thread or process ends gets its ending."""
+    _watch_threads()
+    if "multiprocessing" in sys.modules:
+        _close_with_multiprocessing_child(os.getpid())
+
+
+@functools.cache
+def _watch_threads() -> None:
+    global _main_code
+    _main_code = sys._current_frames().get(threading.main_thread().ident or 0)
+    while _main_code is not None and _main_code.f_back is not None:
+        _main_code = _main_code.f_back
+    threading.excepthook = functools.partial(_note_thread_error, threading.excepthook)
+
+
+def _note_thread_error(
+    next_hook: Callable[[threading.ExceptHookArgs], object], details: threading.ExceptHookArgs
+) -> None:
+    global _thread_error
+    try:
+        next_hook(details)
+    finally:
+        _thread_error = failure_of(details.exc_value) or "", time.monotonic()
+        if _open_lanes():  # The traceback may be in a cycle, and readers would wait on it.
+            reactor = get_reactor()
+            reactor.post(lambda: reactor.after(_THREAD_ERROR_S / 10, gc.collect))
+
+
+def _open_lanes() -> list[Publication]:
+    return [resident for resident in residents() if isinstance(resident, Publication)]
+
+
+def _for_readers(text: str) -> str:
+    return storable(without_secrets(text))
+
+
+def _close_until_exit(lane: Publication) -> None:
+    code = _main_code
+    if code is None or opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN"):
+        lane.close_until_exit(_PATIENCE_AFTER_END_S, None)
+    else:
+        lane.close_until_exit(_PATIENCE_AFTER_SYS_EXIT_S, "sys.exit, and nothing closed it")
+
+
+def _known_exit() -> BaseException | None:
+    """What ends this process, if Python shows that. It does not show the status of a sys.exit."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        match frame.f_globals.get("__name__"), frame.f_code.co_name:
+            # A child of multiprocessing runs its exit handlers from here, or from 3.12.4 on...
+            case "multiprocessing.process", "_bootstrap":
+                return sys.exception() or SystemExit()
+            # ...from here, just before os._exit.
+            case ("multiprocessing.popen_fork", "_launch") | ("multiprocessing.forkserver", "main"):
+                return SystemExit(frame.f_locals.get("code", 1))
+    if hasattr(sys, "ps1"):
+        return SystemExit()
+    uncaught: BaseException | None = getattr(sys, "last_value", None)
+    return uncaught
+
+
+@functools.cache
+def _close_with_multiprocessing_child(pid: int) -> None:
+    """A forked child may leave without our exit handler, and a parent joins its children first."""
+    import multiprocessing.util
+
+    multiprocessing.util.Finalize(None, _close_open_lanes, exitpriority=0)
+
+
+@atexit.register
+def _close_open_lanes() -> None:
+    lanes = _open_lanes()
+    ending = _known_exit() if lanes else None
+    for lane in lanes:
+        if ending is None:
+            _close_until_exit(lane)
+        else:
+            lane.close_unattended(failure_of(ending))

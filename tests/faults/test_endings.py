@@ -1,0 +1,133 @@
+"""Only a real end is EndOfStream, and a failure comes with its cause."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support.regions import BackingFile
+
+import framelane as fl
+
+PRELUDE = """
+import asyncio, concurrent.futures, gc, multiprocessing, sys, threading, time
+import framelane as fl
+
+def opened():
+    writer = fl.Writer(sys.argv[1])
+    writer.wait_for_readers(timeout=30)
+    writer.write(b"x")
+    return writer
+
+def job(error=None):
+    writer = opened()
+    if error is not None:
+        raise error
+
+def job_with_global(error=None):
+    global writer
+    writer = opened()
+    if error is not None:
+        raise error
+
+def job_using_with(error):
+    with opened():
+        raise error
+
+class Camera:
+    def run(self, error):
+        self.writer = opened()
+        raise error
+
+async def task(error):
+    job(error)
+
+def read_all():
+    for _ in fl.Reader(sys.argv[1], mode="latest"):
+        pass
+
+def run(worker):
+    worker.start()
+    worker.join()
+
+def child(method, target, *args):
+    run(multiprocessing.get_context(method).Process(target=target, args=args))
+
+lost = RuntimeError("camera lost")
+if __name__ == "__main__":
+"""
+NEW = 'RuntimeError("camera lost")'  # No global keeps this one, and so its traceback.
+CLEAN = None
+DROPPED = "an error ended the code that held it"
+
+CASES = {
+    "job_using_with(lost)": "RuntimeError: camera lost",
+    "job_using_with(SystemExit('fatal: no camera'))": "fatal: no camera",
+    "job_using_with(SystemExit(2))": r"sys.exit\(2\)",
+    "job_using_with(BaseExceptionGroup('', [KeyboardInterrupt(), lost]))": "camera lost",
+    "job_using_with(OSError('\\x1b rtsp://me:secret@cam/ ' + 'é' * 999))": r"\\x1b (?!.*secret)",
+    "job_using_with(SystemExit(0))": CLEAN,
+    "job_using_with(KeyboardInterrupt())": CLEAN,
+    "job()": CLEAN,
+    "job(lost)": "RuntimeError: camera lost",
+    "job(KeyboardInterrupt())": CLEAN,
+    "writer = opened(); sys.exit(1)": "status 1",
+    "writer = opened(); sys.exit()": CLEAN,
+    "(lambda writer: sys.exit('fatal'))(opened())": "status 1",
+    "(lambda writer: sys.exit(0))(opened())": CLEAN,
+    "run(threading.Thread(target=job))": CLEAN,
+    f"run(threading.Thread(target=lambda: job({NEW}))); time.sleep(60)": "camera lost",
+    f"run(threading.Thread(target=lambda: Camera().run({NEW}))); time.sleep(60)": "camera lost",
+    "run(threading.Thread(target=lambda: (writer := opened(), 1 / 0)))": "ZeroDivisionError",
+    "concurrent.futures.ThreadPoolExecutor().submit(Camera().run, OSError()).exception()\n"
+    "gc.collect()": "nothing closed it",
+    "concurrent.futures.ThreadPoolExecutor().submit(job).result()": CLEAN,
+    "concurrent.futures.ThreadPoolExecutor().submit(job, OSError()).exception()": DROPPED,
+    "kept = concurrent.futures.ThreadPoolExecutor().submit(job, OSError())": DROPPED,
+    "concurrent.futures.ProcessPoolExecutor(1).submit(job, lost).exception()": ".",
+    "multiprocessing.Pool(1).apply_async(job, [lost]).wait(); time.sleep(1)": ".",
+    "async def main(): await asyncio.gather(task(OSError()), return_exceptions=True)\n"
+    "asyncio.run(main())": DROPPED,
+    **{
+        f"child({method!r}, {target}{error})": ending
+        for method in ("fork", "forkserver", "spawn")
+        for target, error, ending in [
+            ("job_with_global", "", CLEAN),
+            ("job_with_global", ", SystemExit(3)", "3"),
+            ("job", ", lost", "."),
+        ]
+    },
+    # The exit waits for this reader, which waits for the end.
+    "writer = opened(); multiprocessing.Process(target=read_all).start()\n"
+    "writer.wait_for_readers(2)": CLEAN,
+}
+
+
+def assert_ending(code, cause, address, tmp_path):
+    (script := tmp_path / "program.py").write_text(PRELUDE + textwrap.indent(code, "    "))
+    with subprocess.Popen([sys.executable, script, address]) as program:
+        try:
+            with fl.Reader(address, connect_timeout=30) as reader:
+                assert reader.read(30).seq == 1
+                with pytest.raises(fl.PeerDied if cause else fl.EndOfStream, match=cause):
+                    reader.read(30)
+            if "sleep(60)" not in code:
+                program.wait(30)
+        finally:
+            program.kill()
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_the_way_that_a_writer_goes_decides_the_ending(code, tmp_path):
+    assert_ending(code, CASES[code], "cam", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["job_using_with(lost)", "writer = opened(); sys.exit(1)", "writer = opened(); sys.exit()"],
+)
+def test_a_vm_lane_ends_alike_and_is_free_at_once(code, tmp_path, monkeypatch):
+    monkeypatch.setenv("FRAMELANE_SILENCE_S", "1000")
+    address = BackingFile(tmp_path / "bar").ivshmem
+    assert_ending(code, CASES[code], address, tmp_path)
+    fl.Writer(address).close()
