@@ -122,15 +122,6 @@ void put_handler_first() {
   sigaction(SIGSEGV, &action, nullptr);
 }
 
-// Any library may replace the handler. Looking takes a system call, so it is done only so often.
-void keep_handler_first() {
-  constexpr int64_t kEveryNs = 20'000'000;
-  static std::atomic<int64_t> due_ns{0};
-  int64_t due = due_ns.load(std::memory_order_relaxed);
-  const int64_t now = now_ns(CLOCK_MONOTONIC_COARSE);
-  if (now >= due && due_ns.compare_exchange_strong(due, now + kEveryNs)) put_handler_first();
-}
-
 GuardedRange* guard(uint8_t* start, size_t size, uint8_t* spare) {
   GuardedRange* range = ranges;
   while (range && (range->taken.load(std::memory_order_relaxed) || range->taken.exchange(true))) {
@@ -146,7 +137,7 @@ GuardedRange* guard(uint8_t* start, size_t size, uint8_t* spare) {
   range->spare = spare;
   range->state = GuardedRange::kShared;
   range->start = start;
-  keep_handler_first();
+  put_handler_first();
   return range;
 }
 
@@ -178,8 +169,13 @@ EditableMapping::~EditableMapping() {
 }
 
 // An edit that begins after the check copies pages in which this view's bytes are already whole.
-uint8_t* EditableMapping::open_view(const uint8_t* shared_address) {
-  keep_handler_first();
+uint8_t* EditableMapping::open_view(const uint8_t* shared_address, uint64_t time_ns) {
+  // Any library may replace the handler. Looking takes a system call, so it is done only so often.
+  constexpr uint64_t kEveryNs = 20'000'000;
+  if (time_ns - checked_ns_ >= kEveryNs) {
+    checked_ns_ = time_ns;
+    put_handler_first();
+  }
   if (range_->state != GuardedRange::kShared) return nullptr;
   ++views_;
   return range_->start + (shared_address - shared_);

@@ -13,7 +13,7 @@ namespace framelane {
 
 struct GuardedRange;
 
-// The caller serializes all calls.
+// The caller serializes all calls, those of other instances too.
 class EditableMapping {
  public:
   // `shared` maps the same `size` bytes at `offset`, a multiple of the page size, and outlives
@@ -24,7 +24,8 @@ class EditableMapping {
 
   // Where a view of the finished bytes at `shared_address` lies. Null while the edits of other
   // views are in the way, and the caller must copy. Anything else pairs with close_view().
-  uint8_t* open_view(const uint8_t* shared_address);
+  // `time_ns` is the frame's, on any clock, which spares a look at ours.
+  uint8_t* open_view(const uint8_t* shared_address, uint64_t time_ns);
   void close_view();
 
   // The inverse of open_view(). Null for other addresses, and where the bytes may have been edited.
@@ -36,6 +37,7 @@ class EditableMapping {
   const uint8_t* shared_;
   size_t size_;
   size_t views_ = 0;
+  uint64_t checked_ns_ = 0;
   GuardedRange* range_;
 };
 

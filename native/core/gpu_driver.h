@@ -55,11 +55,16 @@ struct Driver {
   DriverCall<void*> query_event{"cuEventQuery"};
   DriverCall<void**, size_t, unsigned> allocate_pinned{"cuMemHostAlloc"};
   DriverCall<void*> free_pinned{"cuMemFreeHost"};
+  DriverCall<void**, size_t> allocate{"cuMemAlloc_v2"};
+  DriverCall<void*, int, void*> pointer_attribute{"cuPointerGetAttribute"};
+  DriverCall<void**, unsigned> create_stream{"cuStreamCreate"};
+  DriverCall<void*> destroy_stream{"cuStreamDestroy_v2"};
   DriverCall<void*, void*> free_in_order{"cuMemFreeAsync"};
   DriverCall<uint64_t, const void*, size_t, void*> upload{"cuMemcpyHtoDAsync_v2"};
   DriverCall<void*, const void*, size_t, void*> copy_within{"cuMemcpyDtoDAsync_v2"};
   // Since CUDA 12.0.
   DriverCall<void*, unsigned long long*> id_of_stream{"cuStreamGetId", false};
+  DriverCall<void*, unsigned long long*> id_of_context{"cuCtxGetId", false};
   // Since CUDA 12.5.
   DriverCall<void*, void*> record_context{"cuCtxRecordEvent", false};
   DriverCall<void*, void*> make_context_wait{"cuCtxWaitEvent", false};

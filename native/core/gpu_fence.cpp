@@ -10,13 +10,12 @@
 #include <unordered_map>
 #include <utility>
 
+#include "gpu_contexts.h"
 #include "gpu_driver.h"
 #include "system.h"
 
 namespace framelane {
 namespace {
-
-constexpr int kInvalidContext = 201, kContextIsDestroyed = 709;
 
 // A hop between two GPU contexts takes about 150 us, and a 4K frame's DMA 700. Longer work is
 // checked in naps that grow with its age, so that the added delay stays a small share of it.
@@ -27,11 +26,6 @@ class EventPool {
   static EventPool& instance() {
     static auto* const pool = new EventPool;  // Never freed: the watcher outlives main().
     return *pool;
-  }
-
-  void keep_events_of(void* context) {
-    std::lock_guard lock(mutex_);
-    spare_.try_emplace(context);
   }
 
   // Needs `context` to be current. Null on failure.
@@ -50,13 +44,9 @@ class EventPool {
   }
 
   void give_back(void* context, void* event) {
-    {
-      std::lock_guard lock(mutex_);
-      if (const auto kept = spare_.find(context); kept != spare_.end()) {
-        return kept->second.push_back(event);
-      }
-    }
-    driver().destroy_event(event);
+    if (!is_lasting(context)) return void(driver().destroy_event(event));
+    std::lock_guard lock(mutex_);
+    spare_[context].push_back(event);
   }
 
  private:
@@ -113,9 +103,21 @@ bool current_context_has_faulted() {
   return status != kGpuSuccess && status != kGpuNotReady && !is_about_capture;
 }
 
+// An event of the lasting context `home` that follows one of a user's context, or null. That one
+// may be destroyed, and its events with it, while the watcher waits.
+void* relay(void* event, void* home) {
+  constexpr unsigned kNonBlocking = 1;
+  const InContext current(home);
+  GpuStream stream{home, nullptr};
+  if (driver().create_stream(&stream.handle, kNonBlocking) != kGpuSuccess) return nullptr;
+  void* relayed = make_wait(stream, event) ? record(stream) : nullptr;
+  driver().destroy_stream(stream.handle);  // Its work goes on.
+  return relayed;
+}
+
 bool drain_context_of(GpuStream stream) {
+  if (!is_alive(stream.context)) return true;
   const InContext current(stream.context);
-  if (current.status() == kInvalidContext || current.status() == kContextIsDestroyed) return true;
   const bool is_usual_way = stream.is_whole_context() && !driver().record_context;
   if (is_usual_way && driver().synchronize_context() == kGpuSuccess) return true;
   if (wait_by_freeing() != kGpuSuccess) driver().synchronize_context();
@@ -194,7 +196,7 @@ class FenceWatcher {
   bool settle(Watched& entry) {
     GpuFence& fence = entry.fence;
     for (; !fence.markers_.empty(); fence.markers_.pop_back()) {
-      const auto [stream, event] = fence.markers_.back();
+      const auto [stream, event, home] = fence.markers_.back();
       if (!event) {
         fence.failed_ |= !drain_context_of(stream);
         continue;
@@ -207,9 +209,10 @@ class FenceWatcher {
         return false;
       }
       if (status == kGpuSuccess) {
-        EventPool::instance().give_back(stream.context, event);
+        EventPool::instance().give_back(home, event);
       } else {
-        fence.failed_ |= !drain_context_of(stream);  // It tells a fault from a lesser error.
+        fence.failed_ |=
+            !drain_context_of({home, stream.handle});  // It tells a fault from a lesser error.
       }
     }
     entry.action(!fence.failed_);
@@ -236,8 +239,14 @@ GpuFence::GpuFence(const GpuWork& work) {
     // A context cannot be queried, but the event of an idle one is complete at once.
     if (event && stream.is_whole_context() && driver().query_event(event) == kGpuSuccess) {
       EventPool::instance().give_back(stream.context, event);
+    } else if (is_lasting(stream.context)) {
+      markers_.push_back({stream, event, stream.context});
     } else {
-      markers_.push_back({stream, event});
+      void* const home = any_lasting_context();
+      void* const relayed = event ? relay(event, home) : nullptr;
+      if (event) EventPool::instance().give_back(stream.context, event);
+      void* const context = relayed ? stream.context : track_context(stream.context);
+      markers_.push_back({{context ? context : home, stream.handle}, relayed, home});
     }
   }
 }
@@ -280,7 +289,7 @@ void drain(const GpuWork& work) {
     const InContext current(stream.context);
     const bool can_wait_alone = !stream.is_whole_context() && can_be_asked(stream);
     if (!can_wait_alone || driver().synchronize_stream(stream.handle) != kGpuSuccess) {
-      drain_context_of(stream);
+      drain_context_of({track_context(stream.context), stream.handle});
     }
   }
 }
@@ -288,11 +297,6 @@ void drain(const GpuWork& work) {
 bool has_faulted(void* context) {
   const InContext current(context);
   return current_context_has_faulted();
-}
-
-void keep_events_of(void* context) {
-  FenceWatcher::instance();  // Made now, so that a fork knows that CUDA was its parent's.
-  EventPool::instance().keep_events_of(context);
 }
 
 }  // namespace framelane

@@ -35,6 +35,7 @@ class GpuFence {
   struct Marker {
     GpuStream stream;
     void* event;  // Null where none could be recorded. The watcher then drains the context.
+    void* home;   // The event's context.
   };
 
   std::vector<Marker> markers_;
@@ -50,8 +51,5 @@ void drain(const GpuWork& work);
 
 // Whether a kernel has faulted, after which the context runs nothing.
 bool has_faulted(void* context);
-
-// Events of this context are kept for reuse, which is safe only if it is never destroyed.
-void keep_events_of(void* context);
 
 }  // namespace framelane

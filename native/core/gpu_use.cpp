@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu_contexts.h"
 #include "gpu_driver.h"
 
 namespace framelane {
@@ -18,7 +19,11 @@ void add(GpuWork& work, GpuStream stream) {
   if (!contains(work, stream)) work.push_back(stream);
 }
 
-GpuStream whole_context_of(GpuStream stream) { return {stream.context, nullptr}; }
+// For a context that is alive now. `home` stands in for one that cannot be tracked.
+GpuStream whole_context(void* context, void* home) {
+  void* const tracked = track_context(context);
+  return {tracked ? tracked : home, nullptr};
+}
 
 }  // namespace
 
@@ -46,11 +51,12 @@ void GpuUse::add_own(GpuStream stream) {
   needs_fence_ = true;
 }
 
-void GpuUse::add_lent(GpuStream stream) {
+void GpuUse::add_lent(GpuStream stream, void* home) {
   needs_fence_ = true;
   Lent lent = identify(stream);
+  lent.whole = whole_context(stream.context, home);
   // No stream that is named later can equal this one, which is all that it has to say.
-  if (lent_.size() >= kManyStreams) lent = {whole_context_of(stream), 0};
+  if (lent_.size() >= kManyStreams) lent = {lent.whole, 0, lent.whole};
   if (!was_lent(lent)) lent_.push_back(lent);
 }
 
@@ -58,22 +64,26 @@ void GpuUse::add_unknown(void* context) {
   void* current = nullptr;
   driver().current_context(&current);
   add(unknown_, {context, nullptr});
-  if (current) add(unknown_, {current, nullptr});
+  if (current) add(unknown_, whole_context(current, context));
   needs_fence_ = true;
 }
 
 GpuWork GpuUse::work(const GpuStream* named) const {
   const bool is_narrowed = named || !named_.empty();
   GpuWork work = is_narrowed ? named_ : unknown_;
-  for (const auto& [stream, id] : lent_) {
+  for (const auto& [stream, id, whole] : lent_) {
     // The default stream is never destroyed. Another is known to be alive only if it was named.
-    const bool is_alive =
+    const bool is_valid =
         stream.handle == kDefaultStream || contains(named_, stream) || (named && *named == stream);
-    add(work, is_narrowed && is_alive ? stream : whole_context_of(stream));
+    add(work, is_narrowed && is_valid ? stream : whole);
   }
   for (const GpuStream& stream : own_) {
-    if (!contains(work, whole_context_of(stream))) add(work, stream);
+    if (!contains(work, {stream.context, nullptr})) add(work, stream);
   }
+  const auto is_gone = [](GpuStream stream) {
+    return stream.is_whole_context() && !is_alive(stream.context);
+  };
+  work.erase(std::remove_if(work.begin(), work.end(), is_gone), work.end());
   return work;
 }
 
@@ -89,7 +99,7 @@ bool GpuUse::keeps(GpuStream stream) const {
 }
 
 GpuUse::Lent GpuUse::identify(GpuStream stream) {
-  Lent lent{stream, 0};
+  Lent lent{stream, 0, {}};
   if (stream.handle != kDefaultStream && driver().id_of_stream &&
       !is_being_captured(stream.handle)) {
     driver().id_of_stream(stream.handle, &lent.id);

@@ -27,7 +27,8 @@ class GpuUse {
   // We have queued work of our own, which promises nothing about the user's.
   void add_own(GpuStream stream);
   // DLPack lends a stream for one call. It may be destroyed later, so we never pass it on.
-  void add_lent(GpuStream stream);
+  // `home` is the memory's context.
+  void add_lent(GpuStream stream, void* home);
   // The address went to a user who says nothing of streams.
   void add_unknown(void* context);
 
@@ -47,6 +48,7 @@ class GpuUse {
   struct Lent {
     GpuStream stream;
     unsigned long long id;  // Handles are reused, and ids are not. 0 if it is not known.
+    GpuStream whole;        // What to wait for in its place.
   };
 
   static Lent identify(GpuStream stream);

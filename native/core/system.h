@@ -10,9 +10,9 @@
 
 namespace framelane {
 
-inline int64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) {
+inline int64_t now_ns() {
   timespec time;
-  clock_gettime(clock, &time);
+  clock_gettime(CLOCK_MONOTONIC, &time);
   return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
 }
 

@@ -68,7 +68,8 @@ void seal(DraftObject& draft) {
   Lease& lease = as_lease(draft.lease);
   if (std::exchange(lease.is_sealed, true) || !lease.slot.block->editable) return;
   const uint8_t* const before = lease.data;
-  make_edits_private(lease, *lease.slot.block->editable, as_layout(draft.layout).size);
+  make_edits_private(lease, *lease.slot.block->editable, as_layout(draft.layout).size,
+                     draft.writer->published_ns);
   for_each_array(draft, [&](PyObject* array) { shift_address(array, lease.data - before); });
 }
 
@@ -149,7 +150,7 @@ uint64_t publish_draft(DraftObject& draft) {
   require_open(draft);  // Python code may have run since.
   // Even a draft that nothing has touched stays hidden behind a kernel that faults.
   if (Lease& lease = as_lease(draft.lease); lease.context && !lease.users && !draft.copied) {
-    gpu_use(lease).add_unknown(lease.context);
+    gpu_use(lease).add_own({lease.context, kDefaultStream});
   }
   const uint64_t seq =
       needs_copy ? publish_copy(draft, writer, publishing) : publish_in_place(draft, publishing);

@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "../core/gpu_contexts.h"
 #include "../core/gpu_driver.h"
 #include "../core/gpu_fence.h"
 #include "support.h"
@@ -45,8 +46,10 @@ int upload_rows(const std::vector<uint64_t>& to, const std::vector<uint64_t>& fr
 void bind_gpu(nb::module_& module) {
   module.def("enter_context", enter_context);
   module.def("leave_context", [] { entered.pop_back(); });
-  module.def("keep_events_of",
-             [](uintptr_t context) { keep_events_of(reinterpret_cast<void*>(context)); });
+  module.def("add_lasting_context", [](uintptr_t context) {
+    GpuFence::can_watch();  // Asked now, so that a fork knows that CUDA was its parent's.
+    add_lasting_context(reinterpret_cast<void*>(context));
+  });
   module.def("has_faulted",
              [](uintptr_t context) { return has_faulted(reinterpret_cast<void*>(context)); });
   module.def("wait_for_context", [](uintptr_t context) {

@@ -17,7 +17,7 @@ void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
 void lease_dealloc(PyObject* self) {
   auto& lease = *reinterpret_cast<Lease*>(self);
   if (lease.editable) lease.editable->close_view();
-  std::free(lease.private_copy);
+  if (lease.private_copy) std::free(lease.private_copy);
   try {
     if (lease.give_back) lease.give_back(lease);
   } catch (const std::exception&) {
@@ -131,8 +131,8 @@ Lease& as_lease(nb::handle object) {
   return *reinterpret_cast<Lease*>(object.ptr());
 }
 
-void make_edits_private(Lease& lease, EditableMapping& editable, size_t size) {
-  if (uint8_t* view = editable.open_view(lease.data)) {
+void make_edits_private(Lease& lease, EditableMapping& editable, size_t size, int64_t time_ns) {
+  if (uint8_t* view = editable.open_view(lease.data, time_ns)) {
     lease.data = view;
     lease.editable = &editable;
     return;
@@ -149,7 +149,7 @@ GpuUse& gpu_use(Lease& lease) { return users_of(lease).use; }
 void add_consumer(Lease& lease, void* handle) {
   const GpuStream stream = stream_from_handle(lease.context, handle);
   const GpuWork earlier = lease.is_frame ? GpuWork{} : gpu_use(lease).work_before(stream);
-  gpu_use(lease).add_lent(stream);
+  gpu_use(lease).add_lent(stream, lease.context);
   if (!earlier.empty()) order_or_wait(earlier, {stream});
 }
 

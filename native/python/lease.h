@@ -45,7 +45,7 @@ nb::object new_lease(Lease*& lease);
 Lease& as_lease(nb::handle object);
 
 // Moves `data`, whose `size` bytes are finished, to where in-place edits stay private.
-void make_edits_private(Lease& lease, EditableMapping& editable, size_t size);
+void make_edits_private(Lease& lease, EditableMapping& editable, size_t size, int64_t time_ns);
 
 GpuUse& gpu_use(Lease& lease);
 // A DLPack consumer on `stream` follows the earlier ones, and is waited for in turn.

@@ -178,7 +178,7 @@ class Taking {
     lease.is_frame = true;
     lease.context = block->context;
     if (lease.context) ++gpu_frames_in_use;
-    if (block->editable) make_edits_private(lease, *block->editable, size);
+    if (block->editable) make_edits_private(lease, *block->editable, size, record_.published_ns);
     return true;
   }
 

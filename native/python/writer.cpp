@@ -50,7 +50,7 @@ Publishing::~Publishing() {
 uint64_t Publishing::publish(const Claimed& claimed, WriterCore::Filled filled,
                              const GpuWork& work) {
   WriterCore& core = *writer_.core;
-  record_.published_ns = now_ns();
+  record_.published_ns = writer_.published_ns = now_ns();
   record_.timestamp_ns =
       annotations_.has_timestamp ? annotations_.timestamp_ns : record_.published_ns;
   record_.flags = annotations_.is_monotonic ? kMonotonicTimestamp : 0;
@@ -66,14 +66,18 @@ uint64_t Publishing::publish(const Claimed& claimed, WriterCore::Filled filled,
     }
     return seq;
   };
+  const auto finish = [&](uint64_t seq) {
+    if (seq == 0) raise(writer_.hook("_ended"));
+    return seq + record_.skipped;
+  };
+  if (work.empty()) return finish(submit(false));
   GpuFence fence(work);
   const uint64_t seq = submit(fence.pending());
   if (fence.pending()) {  // Even if the lane has ended, since its memory is freed behind fences.
     std::move(fence).then(
         [core = core.shared_from_this(), seq](bool succeeded) { core->finish(seq, succeeded); });
   }
-  if (seq == 0) raise(writer_.hook("_ended"));
-  return seq + record_.skipped;
+  return finish(seq);
 }
 
 namespace {
@@ -284,11 +288,9 @@ void end_dropped_lane(WriterObject& writer) {
     return;
   }
   const char* failure = by_error ? kByError : writer.is_in_cycle ? kInCycle : nullptr;
-  // With no Python code running, the traceback is that of a sys.exit().
-  const bool by_exit = by_error && !PyEval_GetFrame();
   const nb::error_scope keep_current_error;
   try {
-    call(writer.on_drop, failure ? nb::object(nb::str(failure)) : nb::none(), by_exit);
+    call(writer.on_drop, failure ? nb::object(nb::str(failure)) : nb::none());
   } catch (nb::python_error& error) {
     error.discard_as_unraisable(writer.on_drop);
   }

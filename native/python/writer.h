@@ -12,12 +12,13 @@ struct WriterObject {
   WriterCore* core;
   PyObject* draft_type;
   PyObject* device;
-  PyObject* on_drop;  // Ends the lane of a writer that nobody closed.
-  PyObject* label;    // For traces.
-  uint64_t skipped;   // See Record.
-  void* context;      // Null for a host lane.
-  bool is_in_cycle;   // The collector has found it.
-  char drafts_only;   // The draft type has more to do on publishing, so write() must use it too.
+  PyObject* on_drop;     // Ends the lane of a writer that nobody closed.
+  PyObject* label;       // For traces.
+  uint64_t skipped;      // See Record.
+  int64_t published_ns;  // Of the last frame.
+  void* context;         // Null for a host lane.
+  bool is_in_cycle;      // The collector has found it.
+  char drafts_only;      // The draft type has more to do on publishing, so write() must use it too.
 
   // Streams repeat their shape, so the last call's layout spares a call into Python.
   PyObject *loan_shape, *loan_dtype, *loan_layout;

@@ -71,6 +71,8 @@ CASES = {
     "job()": CLEAN,
     "job(lost)": "RuntimeError: camera lost",
     "job(KeyboardInterrupt())": CLEAN,
+    "job(SystemExit(0))": CLEAN,
+    "job(SystemExit(4))": "status 4",
     "writer = opened(); sys.exit(1)": "status 1",
     "writer = opened(); sys.exit()": CLEAN,
     "(lambda writer: sys.exit('fatal'))(opened())": "status 1",

@@ -189,7 +189,7 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
         proceed.put(None)
         proceed.put(None)
         assert [future.result(PATIENCE_S) for future in futures] == [1, 1, 1]
-        assert region.is_pinned
+        assert region._pinned_distance is not None
         assert list(caller._blocks.values()) == [region]
 
 
@@ -211,7 +211,7 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
                 after_each()
             return [future.result(PATIENCE_S) for future in futures]
 
-        rounds = [[9, 9, 9], [9, 9, 9], [9, 9], [9, 9], [9, 9, 9], [9, 5, 9], [1 << 16] * 3]
+        rounds = [[9, 9, 9], [9, 9, 9], [9, 9], [9, 9], [9, 9, 9], [9, 5, 9], *[[1 << 16] * 3] * 2]
         for turn, sizes in enumerate(rounds):
             arrays = [np.full(n, 10 * turn + row, "int32") for row, n in enumerate(sizes)]
             for array, reply in zip(arrays, call_in_turn(arrays), strict=True):

@@ -38,12 +38,12 @@ def failure_of(error: BaseException | None) -> str | None:
     return None
 
 
-def end_dropped(lane: Publication, failure: str | None, by_sys_exit: bool) -> None:
-    """For a Writer that has lost its last reference."""
+def end_dropped(lane: Publication, failure: str | None) -> None:
+    """For a Writer that has lost its last reference. `failure` is set unless that was orderly."""
     cause, moment = _thread_error
     if failure is not None and cause and time.monotonic() - moment < _THREAD_ERROR_S:
-        failure = cause
-    if by_sys_exit:
+        lane.close_unattended(cause)
+    elif failure is not None and _main_code_has_raised():  # What kept it is likely a sys.exit.
         _close_until_exit(lane)
     else:
         lane.close_unattended(failure)
@@ -59,9 +59,7 @@ def watch() -> None:
 @functools.cache
 def _watch_threads() -> None:
     global _main_code
-    _main_code = sys._current_frames().get(threading.main_thread().ident or 0)
-    while _main_code is not None and _main_code.f_back is not None:
-        _main_code = _main_code.f_back
+    _main_code = _outermost_main_frame()
     threading.excepthook = functools.partial(_note_thread_error, threading.excepthook)
 
 
@@ -86,12 +84,24 @@ def _for_readers(text: str) -> str:
     return storable(without_secrets(text))
 
 
+def _outermost_main_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _main_code_has_raised() -> bool:
+    if (code := _main_code) is None or code is _outermost_main_frame():
+        return False
+    return not opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN")
+
+
 def _close_until_exit(lane: Publication) -> None:
-    code = _main_code
-    if code is None or opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN"):
-        lane.close_until_exit(_PATIENCE_AFTER_END_S, None)
-    else:
+    if _main_code_has_raised():
         lane.close_until_exit(_PATIENCE_AFTER_SYS_EXIT_S, "sys.exit, and nothing closed it")
+    else:
+        lane.close_until_exit(_PATIENCE_AFTER_END_S, None)
 
 
 def _known_exit() -> BaseException | None:
@@ -122,6 +132,8 @@ def _close_with_multiprocessing_child(pid: int) -> None:
 def _close_open_lanes() -> None:
     lanes = _open_lanes()
     ending = _known_exit() if lanes else None
+    if lanes and ending is None and _main_code_has_raised():
+        gc.collect()  # Later, the traceback of the sys.exit would pass for that of an error.
     for lane in lanes:
         if ending is None:
             _close_until_exit(lane)

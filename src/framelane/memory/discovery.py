@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from framelane.errors import DeviceError
 from framelane.memory.cuda import driver as cuda
+from framelane.memory.cuda.errors import check
 from framelane.memory.opencl import driver as opencl
 
 
@@ -59,7 +60,7 @@ def cuda_gpus() -> list[DeviceInfo]:
 
 def _cuda_gpu(ordinal: int) -> DeviceInfo:
     """Without a Gpu, which would create a context."""
-    api, check = cuda.api(), cuda.check
+    api = cuda.api()
     device = check(api.cuDeviceGet(ordinal))
     multiprocessors = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
     model = bytes(check(api.cuDeviceGetName(256, device))).partition(b"\0")[0]

@@ -88,11 +88,10 @@ class HostRegion(Region):
         self._pinned_distance: int | None = None
 
     def pinned_address(self, gpu: Gpu, address: int) -> int | None:
-        if not 0 <= address - self.address < self.size:
-            address = self.editable.shared_address_of(address) if self.editable else 0
-        if address and self._unpinned.acquire(blocking=False):
+        if (shared := self.shared_address(address)) is None:
+            return None
+        if self._unpinned.acquire(blocking=False):
             size = self.address + self.size - self._mapping.address
             if pinned := pin(gpu, self, self._mapping, size, writable=self._writable):
                 self._pinned_distance = pinned - self._mapping.address
-        distance = self._pinned_distance
-        return address + distance if address and distance is not None else None
+        return None if self._pinned_distance is None else shared + self._pinned_distance

@@ -21,6 +21,12 @@ class Region:
         self.context = 0 if gpu is None else gpu.context
         self.dlpack_device = DLPACK_HOST if gpu is None else (_DLPACK_CUDA, gpu.ordinal)
 
+    def shared_address(self, address: int) -> int | None:
+        """Where the bytes of a view lie within this region. None if it has a private copy."""
+        if 0 <= address - self.address < self.size:
+            return address
+        return (self.editable.shared_address_of(address) or None) if self.editable else None
+
     def pinned_address(self, gpu: "Gpu", address: int) -> int | None:
         """Where a GPU finds the same bytes pinned, or None. The first call pins the region."""
         return None

@@ -54,7 +54,7 @@ class Gpu:
         self.device = check(api().cuDeviceGet(ordinal))
         self.uuid = uuid_of(self.device)
         self.context = int(check(api().cuDevicePrimaryCtxRetain(self.device)))
-        _native.keep_events_of(self.context)
+        _native.add_lasting_context(self.context)
 
     def __enter__(self) -> Any:
         cuda = api()

@@ -79,8 +79,12 @@ class OpenClBackend:
         array = self._cl.array.Array(self._queue, shape, spec.element.require_numpy())
         for row, request in enumerate(requests if size else ()):
             region, address, strides, _ = request.place(index)
-            if region.gpu is None and strides is None:
-                self._uploader.copy_shared(array.base_data, row * size, region, address, size)
+            if (
+                region.gpu is None
+                and strides is None
+                and (shared := region.shared_address(address))
+            ):
+                self._uploader.copy_shared(array.base_data, row * size, region, shared, size)
             else:
                 self._uploader.copy_array(array.base_data, row * size, request.host_array(index))
         return array
