@@ -27,7 +27,8 @@ CASES = [
             "floor: fixed buffers and IPC events": hops.EventHops,
             "framelane, polling": partial(hops.LaneHops, spin_us=ALWAYS),
             "framelane, default settings": hops.LaneHops,
-            "framelane, default settings, torch.add": hops.TorchLaneHops,
+            "framelane, torch.add, protect=False": partial(hops.TorchLaneHops, protect=False),
+            "framelane, torch.add, a kept tensor": partial(hops.TorchLaneHops, protect=True),
         },
     ),
     Case(

@@ -89,8 +89,14 @@ class LaneHops(Hops, LaneHandOff):
 
 
 class TorchLaneHops(LaneHops):
+    """`target` outlives publishing, so with `protect` each frame goes out as a copy."""
+
+    def __init__(self, *, protect: bool) -> None:
+        super().__init__()
+        self.protect = protect
+
     def hop(self) -> Any:
-        with self.writer.loan(PIXELS, "int32") as draft:
+        with self.writer.loan(PIXELS, "int32", protect=self.protect) as draft:
             target = torch.from_dlpack(draft)
             source = torch.from_dlpack(self.reader.read())
             torch.add(source, 1, out=target)
