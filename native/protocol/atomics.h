@@ -23,6 +23,15 @@ inline void store_release(uint64_t& word, uint64_t value) {
   __atomic_store_n(&word, value, __ATOMIC_RELEASE);
 }
 
+inline bool compare_and_swap(uint64_t& word, uint64_t expected, uint64_t value) {
+  return __atomic_compare_exchange_n(&word, &expected, value, false, __ATOMIC_SEQ_CST,
+                                     __ATOMIC_SEQ_CST);
+}
+
+inline void atomic_add(uint64_t& word, int64_t change) {
+  __atomic_fetch_add(&word, change, __ATOMIC_SEQ_CST);
+}
+
 // Orders a store before a later load. When two sides each store, fence and load, at least one of
 // them sees the other's store.
 inline void full_fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

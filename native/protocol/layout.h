@@ -13,17 +13,20 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "atomics.h"
+#include "protocol/atomics.h"
 
 namespace framelane {
 
 inline constexpr uint64_t kMagic = 0x454e414c4d415246;  // "FRAMLANE"
-inline constexpr uint64_t kLayoutVersion = 2;
+// Two processes can talk if their ranges of versions overlap, and use the newest in both. Words and
+// fields may be added without a new version, where a peer that ignores them still works.
+inline constexpr uint32_t kProtocolVersion = 2, kOldestProtocolVersion = 2;
 
 inline constexpr uint32_t kRingSize = 2048;
 inline constexpr uint32_t kMaxDepth = 1024;
 inline constexpr uint32_t kMaxHeld = 1024;
 inline constexpr uint32_t kMaxDrafts = 512;
+inline constexpr uint32_t kMaxReaders = 256;
 // Publishing never waits, so every open draft may land on top of a full queue.
 static_assert(kMaxDepth + kMaxDrafts < kRingSize);
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "lease.h"
+#include "python/lease.h"
 
 namespace framelane {
 

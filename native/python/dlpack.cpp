@@ -1,6 +1,6 @@
 // DLPack capsules, out and in. The structs follow version 1 of its ABI.
-#include "../core/gpu_driver.h"
-#include "arrays.h"
+#include "cuda/driver.h"
+#include "python/arrays.h"
 
 namespace framelane {
 namespace {

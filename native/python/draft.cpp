@@ -1,8 +1,8 @@
 // The per-frame half of framelane.Draft.
-#include "../core/copy.h"
-#include "../core/gpu_driver.h"
-#include "referrers.h"
-#include "writer.h"
+#include "os/copy.h"
+#include "cuda/driver.h"
+#include "python/referrers.h"
+#include "python/writer.h"
 
 namespace framelane {
 namespace {

@@ -1,7 +1,7 @@
 // The per-frame half of framelane.Frame.
 #pragma once
 
-#include "arrays.h"
+#include "python/arrays.h"
 
 namespace framelane {
 

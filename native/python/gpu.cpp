@@ -3,10 +3,10 @@
 
 #include <list>
 
-#include "../core/gpu_contexts.h"
-#include "../core/gpu_driver.h"
-#include "../core/gpu_fence.h"
-#include "support.h"
+#include "cuda/contexts.h"
+#include "cuda/driver.h"
+#include "cuda/fence.h"
+#include "python/support.h"
 
 namespace framelane {
 namespace {

@@ -1,11 +1,11 @@
-#include "lease.h"
+#include "python/lease.h"
 
 #include <algorithm>
 #include <cstdlib>
 
-#include "../core/copy.h"
-#include "../core/gpu_driver.h"
-#include "../protocol/layout.h"
+#include "os/copy.h"
+#include "cuda/driver.h"
+#include "protocol/layout.h"
 
 namespace framelane {
 namespace {

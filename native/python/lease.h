@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "../core/editable_mapping.h"
-#include "../core/gpu_fence.h"
-#include "../core/slots.h"
-#include "../core/system.h"
-#include "support.h"
+#include "os/editable_mapping.h"
+#include "cuda/fence.h"
+#include "python/slots.h"
+#include "os/thread.h"
+#include "python/support.h"
 
 namespace framelane {
 

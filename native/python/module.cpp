@@ -1,10 +1,10 @@
 #include <linux/memfd.h>
 #include <sys/syscall.h>
 
-#include "../core/copy.h"
-#include "../core/editable_mapping.h"
-#include "../core/writer_core.h"
-#include "support.h"
+#include "os/copy.h"
+#include "os/editable_mapping.h"
+#include "python/writer_core.h"
+#include "python/support.h"
 
 namespace nb = nanobind;
 using namespace framelane;

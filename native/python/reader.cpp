@@ -1,7 +1,7 @@
 // The per-frame half of framelane.Reader.
-#include "frame.h"
-#include "inbox.h"
-#include "wait.h"
+#include "python/frame.h"
+#include "python/inbox.h"
+#include "python/wait.h"
 
 namespace framelane {
 namespace {

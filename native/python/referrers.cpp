@@ -1,4 +1,4 @@
-#include "referrers.h"
+#include "python/referrers.h"
 
 #include <unwind.h>
 

@@ -1,7 +1,7 @@
 // What keeps a Python object alive, where reference counts alone cannot tell.
 #pragma once
 
-#include "support.h"
+#include "python/support.h"
 
 namespace framelane {
 

@@ -1,5 +1,5 @@
 // The per-frame half of framelane's View. A GPU often idles until a kernel has this address.
-#include "arrays.h"
+#include "python/arrays.h"
 
 namespace framelane {
 namespace {

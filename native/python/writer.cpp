@@ -1,9 +1,9 @@
-#include "writer.h"
+#include "python/writer.h"
 
-#include "../core/copy.h"
-#include "referrers.h"
-#include "trace.h"
-#include "wait.h"
+#include "os/copy.h"
+#include "python/referrers.h"
+#include "profile/trace.h"
+#include "python/wait.h"
 
 namespace framelane {
 

@@ -1,8 +1,8 @@
 // The per-frame halves of framelane.Writer and framelane.Draft.
 #pragma once
 
-#include "../core/writer_core.h"
-#include "arrays.h"
+#include "python/writer_core.h"
+#include "python/arrays.h"
 
 namespace framelane {
 

@@ -1,0 +1,247 @@
+/* framelane: frames and tensors between processes with no copy, safe against kill -9.
+ *
+ * C99. docs/c.md is the manual. Any function may be called from any thread, but a handle must not
+ * be in use while it is being closed, published or discarded.
+ */
+#ifndef FRAMELANE_H
+#define FRAMELANE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Arrays are DLPack's DLTensor. If you use DLPack's own header, include it before this one. */
+#ifndef DLPACK_DLPACK_H_
+typedef enum { kDLCPU = 1, kDLCUDA = 2, kDLCUDAHost = 3, kDLCUDAManaged = 13 } DLDeviceType;
+typedef enum {
+  kDLInt = 0,
+  kDLUInt = 1,
+  kDLFloat = 2,
+  kDLOpaqueHandle = 3,
+  kDLBfloat = 4,
+  kDLComplex = 5,
+  kDLBool = 6
+} DLDataTypeCode;
+typedef struct {
+  DLDeviceType device_type;
+  int32_t device_id;
+} DLDevice;
+typedef struct {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+} DLDataType;
+typedef struct {
+  void* data;
+  DLDevice device;
+  int32_t ndim;
+  DLDataType dtype;
+  int64_t* shape;
+  int64_t* strides; /* In elements. NULL stands for a dense array. */
+  uint64_t byte_offset;
+} DLTensor;
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef enum {
+  FL_OK = 0,
+  FL_INVALID = 1,        /* A wrong argument. */
+  FL_TIMEOUT = 2,        /* The time ran out, and nothing was lost. */
+  FL_END_OF_STREAM = 3,  /* The writer closed the lane, and every frame has been read. */
+  FL_PEER_DIED = 4,      /* The writer died or failed, and every finished frame has been read. */
+  FL_CLOSED = 5,         /* The handle belongs to the process that this one forked from. */
+  FL_NAME_IN_USE = 6,    /* A live writer has this address. */
+  FL_ACCESS_DENIED = 7,  /* The other end belongs to a user who is not admitted. */
+  FL_LIMIT_EXCEEDED = 8, /* Memory, descriptors or a stated limit ran out. */
+  FL_DEVICE_ERROR = 9,   /* The GPU or the ivshmem device is missing or has failed. */
+  FL_PROTOCOL_ERROR = 10,
+  FL_INTERRUPTED = 11,
+  FL_SYSTEM_ERROR = 12
+} fl_status;
+
+/* The cause and remedy of this thread's last failure. It is valid until the thread's next call. */
+const char* fl_last_error(void);
+
+/* Of the library that is loaded, as "major.minor.patch". */
+const char* fl_version(void);
+
+/* Gets a line whenever a peer is dropped, or the like. It must return soon, and not call framelane.
+ * NULL restores the default, which prints to stderr. */
+void fl_set_log_handler(void (*handler)(const char* line));
+
+/* A timeout of 0 never waits. */
+#define FL_FOREVER INT64_C(-1)
+
+/* ---- Arrays ---- */
+
+/* A frame is one array whose name is NULL, or any number of arrays with names in UTF-8. */
+typedef struct {
+  const char* name;
+  DLTensor tensor;
+} fl_array;
+
+/* A `stream` is a cudaStream_t. NULL stands for all streams of the context, which is always safe.
+ * Naming one narrows the wait to it. The default stream is named by cudaStreamLegacy. */
+
+/* ---- Writing ---- */
+
+typedef struct fl_writer fl_writer;
+typedef struct fl_draft fl_draft;
+
+/* Each struct of options or statistics begins with its size. Start from its _INIT. */
+typedef struct {
+  size_t size;
+  const char* device; /* "cpu", "cuda" or "cuda:N". NULL is "cpu". */
+  uint64_t max_bytes; /* A cap on the frames in the pool, or 0. */
+  const char* group;  /* The name of a Unix group whose members may read too, or NULL. */
+} fl_writer_options;
+#define FL_WRITER_OPTIONS_INIT \
+  { sizeof(fl_writer_options), NULL, 0, NULL }
+
+#define FL_NOW INT64_MIN
+
+typedef struct {
+  size_t size;
+  const void* meta; /* Python readers decode it as MessagePack. */
+  size_t meta_size;
+  int64_t timestamp_ns; /* FL_NOW is CLOCK_MONOTONIC at publishing. */
+  void* stream;
+} fl_publish_options;
+#define FL_PUBLISH_OPTIONS_INIT \
+  { sizeof(fl_publish_options), NULL, 0, FL_NOW, NULL }
+
+typedef struct {
+  size_t size;
+  uint64_t epoch, frames, readers, pool_bytes;
+  int64_t waited_ns;
+} fl_writer_stats;
+#define FL_WRITER_STATS_INIT \
+  { sizeof(fl_writer_stats), 0, 0, 0, 0, 0 }
+
+/* `address` is a name, the path of a socket, or "ivshmem:...". `options` may be NULL everywhere. */
+fl_status fl_writer_open(const char* address, const fl_writer_options* options, fl_writer** writer);
+
+fl_status fl_writer_wait_for_readers(fl_writer* writer, uint32_t count, int64_t timeout_ns);
+
+/* Publishes a copy. Host arrays may have any strides, and may be reused at once. GPU arrays must be
+ * dense, and may be reused at once in the order of the stream. `seq` may be NULL. */
+fl_status fl_writer_write(fl_writer* writer, const fl_array* arrays, size_t count,
+                          const fl_publish_options* options, int64_t timeout_ns, uint64_t* seq);
+
+/* Gives a slot to fill in place. Of `arrays`, only the names, shapes and types count. */
+fl_status fl_writer_loan(fl_writer* writer, const fl_array* arrays, size_t count,
+                         int64_t timeout_ns, fl_draft** draft);
+
+/* In the order of the loan. NULL past the last. */
+const fl_array* fl_draft_array(const fl_draft* draft, size_t index);
+
+/* These free the draft, even on a failure, and never wait for the GPU. Do not touch its arrays
+ * afterwards. Readers see the frame once the work now queued on the stream is over. */
+fl_status fl_draft_publish(fl_draft* draft, const fl_publish_options* options, uint64_t* seq);
+void fl_draft_discard(fl_draft* draft, void* stream);
+
+fl_status fl_writer_get_stats(fl_writer* writer, fl_writer_stats* stats);
+
+/* Ends a call that waits, or else the next one that would, with FL_INTERRUPTED. Safe in a signal
+ * handler. */
+void fl_writer_interrupt(fl_writer* writer);
+
+/* These wait for frames that the GPU is still finishing, and free the writer. Readers get the
+ * queued frames, and then FL_END_OF_STREAM, or FL_PEER_DIED with `cause`. Both accept a NULL
+ * writer. */
+void fl_writer_close(fl_writer* writer);
+void fl_writer_fail(fl_writer* writer, const char* cause);
+
+/* ---- Reading ---- */
+
+typedef struct fl_reader fl_reader;
+typedef struct fl_frame fl_frame;
+
+typedef enum {
+  FL_FIFO = 0,  /* Every frame. The writer waits while `depth` are unread. */
+  FL_LATEST = 1 /* The newest frame. It never delays the writer. */
+} fl_mode;
+
+enum {
+  FL_RECONNECT = 1, /* Wait for the next writer when one closes or dies. */
+  FL_NO_WAIT = 2,   /* Open at once, and attach in the background. */
+  FL_NO_COPY = 4    /* Views of an ivshmem lane, to be checked with fl_frame_is_valid. */
+};
+
+#define FL_ADAPTIVE INT64_C(-1)
+
+typedef struct {
+  size_t size;
+  const char* name; /* For statistics and errors. NULL is the program's name. */
+  fl_mode mode;
+  uint32_t flags;
+  uint32_t depth;
+  uint32_t max_held;
+  int64_t connect_timeout_ns;
+  int64_t spin_ns; /* How long to poll before sleeping. */
+  int64_t latency_us;
+} fl_reader_options;
+#define FL_READER_OPTIONS_INIT \
+  { sizeof(fl_reader_options), NULL, FL_FIFO, 0, 5, 8, INT64_C(60000000000), FL_ADAPTIVE, 0 }
+
+typedef struct {
+  size_t size;
+  uint64_t is_attached, received, dropped, unread, held;
+} fl_reader_stats;
+#define FL_READER_STATS_INIT \
+  { sizeof(fl_reader_stats), 0, 0, 0, 0, 0 }
+
+/* Later releases may add members at its end. */
+typedef struct {
+  uint64_t seq;     /* From 1. */
+  uint64_t epoch;   /* It changes with each new writer. */
+  uint64_t dropped; /* Frames that were missed since the last one read. */
+  int64_t timestamp_ns;
+  const void* meta;
+  size_t meta_size;
+  size_t array_count;
+} fl_frame_info;
+
+fl_status fl_reader_open(const char* address, const fl_reader_options* options, fl_reader** reader);
+
+/* The frame is read-only, and stays unchanged until its last release, whatever becomes of the lane.
+ */
+fl_status fl_reader_read(fl_reader* reader, int64_t timeout_ns, fl_frame** frame);
+
+/* For an event loop. Read with a timeout of 0 until that gives FL_TIMEOUT. This descriptor then
+ * becomes readable when another read is worth trying. Only one thread may use such a reader. */
+int fl_reader_fd(fl_reader* reader);
+
+/* Waits until one of the readers has a frame or has ended. `ready[i]` says whether reader i has. */
+fl_status fl_wait(fl_reader* const* readers, size_t count, int64_t timeout_ns, uint8_t* ready);
+
+fl_status fl_reader_get_stats(fl_reader* reader, fl_reader_stats* stats);
+
+/* As for a writer. It also ends an fl_wait that includes this reader. */
+void fl_reader_interrupt(fl_reader* reader);
+
+/* Frees the reader, which may be NULL. Its frames stay valid. */
+void fl_reader_close(fl_reader* reader);
+
+/* What these return lasts as long as the frame. The two give NULL where there is no such array. */
+const fl_frame_info* fl_frame_get_info(const fl_frame* frame);
+const fl_array* fl_frame_array(const fl_frame* frame, size_t index);
+const DLTensor* fl_frame_find(const fl_frame* frame, const char* name);
+
+/* Whether all that was read from the frame so far is right. Only FL_NO_COPY can make it 0. */
+int fl_frame_is_valid(const fl_frame* frame);
+
+/* Each read and each retain pairs with one release. The slot returns after the last, once the work
+ * then queued on all their streams is over, so those must last until then. None of this waits. */
+void fl_frame_retain(fl_frame* frame);
+void fl_frame_release(fl_frame* frame, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,272 @@
+// What a reader does off the per-frame path: its start, its writers, its statistics and its end.
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "lane/reader.h"
+
+namespace framelane {
+namespace {
+
+// So that a connect_timeout of 0 finds a writer that is there.
+constexpr int64_t kHandshakeGraceNs = 250 * kMillisecond;
+
+void require_within(const char* name, int64_t value, int64_t lowest, int64_t highest) {
+  if (lowest <= value && value <= highest) return;
+  throw Error(ErrorKind::kInvalid, name, " must be ", lowest, " to ", highest, ", not ", value);
+}
+
+Join join_for(const ReaderOptions& options) {
+  require_name(options.name, "a reader's name");
+  require_within("depth", options.depth, 1, kMaxDepth);
+  require_within("max_held", options.max_held, 2, kMaxHeld);
+  require_within("latency_us", options.latency_us, 0, 1'000'000'000'000);
+  Join join{};
+  join.token = random_token();
+  join.pid = getpid();
+  join.latency_us = options.latency_us;
+  join.mode = options.mode;
+  join.depth = options.depth;
+  join.max_held = options.max_held;
+  join.name.assign(options.name);
+  return join;
+}
+
+}  // namespace
+
+Connection::Connection(Reader& reader, Shared shared)
+    : reader_(reader.shared_from_this()),
+      control_(shared.control_fd, sizeof(Control), shared.control_offset, false),
+      page_(shared.page_fd, shared.grant ? sizeof(Seat) : sizeof(ReaderPage), shared.page_offset,
+            true),
+      side_(control_.as<Control>(), page_.as<ReaderPage>(), reader.join.is_fifo(),
+            reader.join.max_held, shared.start),
+      writer_bell_(std::move(shared.writer_bell)),
+      start_(shared.start),
+      grant_(shared.grant) {
+  epoch = load_relaxed(control_.as<Control>()->epoch);
+}
+
+void Connection::add_block(uint32_t id, MappedBlock block) {
+  std::lock_guard lock(reader_->lock_);
+  if (!is_detached_) blocks_.try_emplace(id, std::move(block));
+}
+
+void Connection::drop_block(uint32_t id) {
+  decltype(blocks_)::node_type dropped;  // It is unmapped after the lock.
+  std::lock_guard lock(reader_->lock_);
+  dropped = blocks_.extract(id);
+}
+
+std::optional<std::string> Connection::explain_failure() const {
+  std::string cause = printable(side_.cause());
+  cause.erase(cause.find_last_not_of('.') + 1);
+  return cause.empty() ? std::nullopt : std::optional("failed: " + cause);
+}
+
+uint64_t Connection::unread() const {
+  const uint64_t head = side_.head();
+  return head > side_.cursor() && !is_revoked() ? head - side_.cursor() : 0;
+}
+
+std::shared_ptr<Reader> Reader::create(std::string lane, const ReaderOptions& options) {
+  return std::shared_ptr<Reader>(new Reader(std::move(lane), options));
+}
+
+Reader::Reader(std::string lane, const ReaderOptions& options)
+    : lane(std::move(lane)), options(options), join(join_for(options)), waiter_(options.spin_ns) {}
+
+void Reader::start(std::unique_ptr<ReaderTransport> transport) {
+  require_link_thread();
+  transport_ = std::move(transport);
+  add_resident(shared_from_this());
+}
+
+void Reader::adopt(std::shared_ptr<Connection> connection, uint64_t missed) {
+  while (!join.is_fifo() && !connections_.empty()) forget(*connections_.front());
+  count_missed(missed);
+  waiter_.expect_gpu(connection->is_on_gpu_);
+  connection->missed_ = std::exchange(missed_, 0);
+  has_had_writer_ = true;
+  {
+    std::lock_guard lock(lock_);
+    connections_.push_back(std::move(connection));
+  }
+  waiter_.nudge();
+  if (on_change) on_change();
+}
+
+void Reader::count_missed(uint64_t frames) {
+  missed_ += frames;
+  dropped_before_ += frames;
+}
+
+void Reader::lose(Connection& connection) {
+  connection.has_hung_up_ = true;
+  if (options.reconnect && !connection.is_detached_) {
+    if (!connection.has_frame()) forget(connection);
+    transport_->connection_ended();
+  }
+  waiter_.nudge();
+}
+
+bool Reader::has_live_connection() const {
+  return std::any_of(connections_.begin(), connections_.end(),
+                     [](const auto& connection) { return !connection->has_hung_up_; });
+}
+
+// `connection` has ended, and holds no frame that can still be read.
+void Reader::finish(Connection& connection) {
+  const LinkLock link;
+  if (connection.is_detached_) return;
+  if (options.reconnect) {
+    forget(connection);
+    transport_->connection_ended();
+  } else if (connection.lost_nothing()) {
+    end(Error(ErrorKind::kEndOfStream, "the writer closed lane \"", lane, "\""));
+  } else {
+    end(Error(ErrorKind::kPeerDied, "the writer of lane \"", lane, "\" ", connection.explain_end(),
+              ". Pass reconnect=True to wait for the next one."));
+  }
+}
+
+// The marks stay as they are in the writer's eyes, which keeps the views valid from here on.
+void Reader::forget(Connection& connection) {
+  std::shared_ptr<Connection> keep_alive;
+  decltype(connection.blocks_) blocks;
+  {
+    std::lock_guard lock(lock_);
+    const auto is_it = [&](const auto& entry) { return entry.get() == &connection; };
+    const auto place = std::find_if(connections_.begin(), connections_.end(), is_it);
+    keep_alive = *place;
+    const auto successor = connections_.erase(place);
+    (successor == connections_.end() ? missed_ : (*successor)->missed_) += connection.missed_;
+    const ReaderSide& side = connection.side_;
+    received_before_ += side.received();
+    dropped_before_ +=
+        side.cursor() - connection.start_ - side.received() + connection.skipped_since_;
+    // In a region, the next grant tells what was lost.
+    if (!ending_ && !connection.is_revocable()) dropped_before_ += connection.unread();
+    connection.is_detached_ = connection.has_hung_up_ = true;
+    blocks.swap(connection.blocks_);
+  }
+  connection.page_.discard();
+  connection.control_.discard();
+  connection.writer_bell_.close();
+  connection.let_go();
+  waiter_.nudge();
+}
+
+void Reader::end(const Error& error) {
+  const auto keep_alive = shared_from_this();
+  {
+    std::lock_guard lock(lock_);
+    const bool had_ended = ending_.has_value();
+    if (!had_ended || error.kind == ErrorKind::kClosed) ending_ = error;
+    if (had_ended) return;
+  }
+  while (!connections_.empty()) forget(*connections_.front());
+  transport_->close();
+  waiter_.close();
+  remove_resident(this);
+  if (on_change && !birth_.inherited()) on_change();
+}
+
+void Reader::fail(const Error& error) {
+  end(Error(error.kind, "lane \"", lane, "\": ", error.what()));
+}
+
+void Reader::close() {
+  if (birth_.inherited()) return;
+  const LinkLock link;
+  end(Error(ErrorKind::kClosed, title(), " is closed"));
+}
+
+void Reader::abandon() { end(*ending()); }
+
+std::optional<Error> Reader::ending() {
+  if (birth_.inherited()) {
+    return Error(ErrorKind::kClosed, title(),
+                 " belongs to the process that this one forked from. Open a Reader after forking.");
+  }
+  std::lock_guard lock(lock_);
+  return ending_;
+}
+
+std::string Reader::title() const {
+  return concat("reader \"", options.name, "\" of lane \"", lane, "\"");
+}
+
+void Reader::wait_for_writer(Wait& wait) {
+  Wait grace(wait.caller, kHandshakeGraceNs);
+  wait.never_poll();
+  grace.never_poll();
+  for (bool is_late = false, is_over = false;;) {
+    const uint64_t nudges = waiter_.nudges();
+    {
+      const LinkLock link;
+      if (const auto error = ending()) throw *error;
+      if (has_had_writer_) break;
+      if (is_over || (is_late && transport_->finds_nobody())) {
+        throw Error(ErrorKind::kTimeout, "could not join lane \"", lane, "\" within ",
+                    static_cast<double>(wait.timeout_ns) / kSecond,
+                    " s: ", transport_->explain_wait());
+      }
+    }
+    const auto has_news = [&] { return waiter_.nudges() != nudges; };
+    if (!(is_late ? grace : wait).until(waiter_, nullptr, has_news)) {
+      is_over = std::exchange(is_late, true);
+    }
+  }
+  run_slowly(wait.caller, [&] { gpu(); });
+}
+
+const Gpu* Reader::gpu() {
+  std::unique_lock lock(lock_);
+  const auto first = connections_.empty() ? nullptr : connections_.front();
+  lock.unlock();
+  return first ? first->gpu() : nullptr;
+}
+
+uint64_t Reader::held() {
+  if (birth_.inherited()) return 0;
+  std::lock_guard lock(lock_);
+  return taken_ - released_;
+}
+
+ReaderStatus Reader::status() {
+  ReaderStatus status{};
+  status.join = join;
+  status.held = held();
+  const LinkLock link;
+  status.received = received_before_;
+  status.dropped = dropped_before_;
+  for (const auto& connection : connections_) {
+    status.is_attached |= connection->is_live();
+    std::lock_guard lock(lock_);
+    const ReaderSide& side = connection->side_;
+    const uint64_t unread = connection->unread(), cursor = side.cursor();
+    status.received += side.received();
+    status.dropped += cursor - connection->start_ - side.received() + connection->skipped_since_;
+    status.unread += unread;
+    if (connection == connections_.front()) status.latency_ns = side.latency_ns();
+    if (unread == 0) continue;
+    const uint64_t since =
+        oldest_unread_ns(*connection->control_.as<Control>(), cursor + unread, cursor);
+    const int64_t behind = now_ns() - since - connection->clock_offset_ns();
+    status.behind_ns = std::max(status.behind_ns, behind);
+  }
+  return status;
+}
+
+Error Reader::timed_out(int64_t timeout_ns) {
+  std::unique_lock lock(lock_);
+  const bool has_writer = !connections_.empty();
+  lock.unlock();
+  return Error(ErrorKind::kTimeout, "no frame came on lane \"", lane, "\" within ",
+               static_cast<double>(timeout_ns) / kSecond, " s",
+               has_writer ? "" : ": it has no writer");
+}
+
+}  // namespace framelane

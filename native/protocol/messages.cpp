@@ -1,0 +1,158 @@
+#include "protocol/messages.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace framelane {
+namespace {
+
+constexpr uint64_t kMaxCount = uint64_t{1} << 62;
+
+[[noreturn]] void reject(const char* reason) {
+  throw Error(ErrorKind::kProtocol, "the peer sent a malformed message: ", reason);
+}
+
+template <class Struct>
+std::string_view bytes_of(const Struct& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class Struct>
+Struct struct_in(std::string_view bytes) {
+  if (bytes.size() < sizeof(Struct)) reject("it is cut short");
+  Struct value;
+  std::memcpy(&value, bytes.data(), sizeof value);
+  return value;
+}
+
+template <size_t Size>
+bool is_terminated(const Text<Size>& text) {
+  return text.view().size() < Size;
+}
+
+bool is_valid(const Welcome& welcome) { return welcome.start <= kMaxCount && !welcome.features; }
+
+bool is_valid(const Refusal& refusal) {
+  const ErrorKind kind = refusal.kind;
+  return is_terminated(refusal.reason) &&
+         (kind == ErrorKind::kAccessDenied || kind == ErrorKind::kLimitExceeded ||
+          kind == ErrorKind::kProtocol);
+}
+
+bool is_valid(const AddBlock& block) {
+  return block.id != 0 && block.is_on_host <= 1 && block.size >= 1 && block.size <= kMaxCount;
+}
+
+bool is_valid(const DropBlocks& drop) { return drop.count <= DropBlocks::kMaxCount; }
+bool is_valid(const GotBlocks&) { return true; }
+bool is_valid(const HeldBackBlocks&) { return true; }
+bool is_valid(const Inquiry&) { return true; }
+bool is_valid(const Sample&) { return true; }
+
+template <class Body>
+Body decode_body(std::string_view fixed, std::string_view) {
+  const auto body = struct_in<Body>(fixed);
+  if (!is_valid(body)) reject("a value is out of range");
+  return body;
+}
+
+template <>
+Status decode_body(std::string_view fixed, std::string_view rest) {
+  Status status{struct_in<WriterStatus>(fixed), {}};
+  const size_t size = status.writer.reader_size;
+  if (size < sizeof(ReaderStatus) || rest.size() % size != 0 || rest.size() / size > kMaxReaders ||
+      !is_terminated(status.writer.name) || !is_printable(status.writer.name.view())) {
+    reject("a value is out of range");
+  }
+  for (; !rest.empty(); rest.remove_prefix(size)) {
+    status.readers.push_back(struct_in<ReaderStatus>(rest));
+    if (!is_valid(status.readers.back().join)) reject("a value is out of range");
+  }
+  status.writer.reader_size = sizeof(ReaderStatus);
+  return status;
+}
+
+template <>
+ServiceMessage decode_body(std::string_view, std::string_view rest) {
+  return {std::string(rest)};
+}
+
+template <size_t Index = 0>
+Message decode_type(uint32_t type, std::string_view fixed, std::string_view rest) {
+  if constexpr (Index == std::variant_size_v<Message>) {
+    reject("its type is unknown");
+  } else {
+    if (type != Index) return decode_type<Index + 1>(type, fixed, rest);
+    return decode_body<std::variant_alternative_t<Index, Message>>(fixed, rest);
+  }
+}
+
+// The struct, and what follows it.
+template <class Body>
+std::pair<std::string_view, std::string_view> parts_of(const Body& body) {
+  return {bytes_of(body), {}};
+}
+
+std::pair<std::string_view, std::string_view> parts_of(const Status& status) {
+  const auto* readers = reinterpret_cast<const char*>(status.readers.data());
+  return {bytes_of(status.writer), {readers, status.readers.size() * sizeof(ReaderStatus)}};
+}
+
+std::pair<std::string_view, std::string_view> parts_of(const ServiceMessage& message) {
+  return {{}, message.bytes};
+}
+
+std::string describe_versions(uint64_t oldest, uint64_t newest) {
+  return oldest == newest ? concat("version ", newest)
+                          : concat("versions ", oldest, " to ", newest);
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  const auto [fixed, rest] = std::visit([](const auto& body) { return parts_of(body); }, message);
+  const MessageHeader header{kMagic, kProtocolVersion, kOldestProtocolVersion,
+                             static_cast<uint32_t>(message.index()),
+                             static_cast<uint32_t>(fixed.size())};
+  return concat(bytes_of(header), fixed, rest);
+}
+
+Message decode(std::string_view packet) {
+  MessageHeader header{};
+  packet.copy(reinterpret_cast<char*>(&header), sizeof header);
+  if (header.magic != kMagic || packet.size() < offsetof(MessageHeader, oldest_version)) {
+    throw Error(ErrorKind::kProtocol, "the peer does not speak framelane's protocol");
+  }
+  require_shared_version(header.oldest_version, header.newest_version, "the peer speaks");
+  if (packet.size() < sizeof header + header.size) reject("it is cut short");
+  packet.remove_prefix(sizeof header);
+  return decode_type(header.type, packet.substr(0, header.size), packet.substr(header.size));
+}
+
+bool is_valid(const Join& join) {
+  return join.pid <= kMaxCount && join.latency_us <= kMaxCount && join.mode <= Mode::kLatest &&
+         join.depth >= 1 && join.depth <= kMaxDepth && join.max_held >= 2 &&
+         join.max_held <= kMaxHeld && is_terminated(join.name) && is_name(join.name.view());
+}
+
+void require_shared_version(uint64_t oldest, uint64_t newest, const std::string& owner,
+                            const char* remedy) {
+  if (newest < 2 || oldest == 0 || oldest > newest) oldest = newest;  // Version 1 gave no range.
+  if (oldest <= kProtocolVersion && newest >= kOldestProtocolVersion) return;
+  throw Error(ErrorKind::kProtocol, owner, " ", describe_versions(oldest, newest),
+              " of the protocol, and this process ",
+              describe_versions(kOldestProtocolVersion, kProtocolVersion),
+              ". Install the same framelane on both sides", remedy, ".");
+}
+
+Refusal refusal_for(const Error& error) {
+  Refusal refusal{error.kind, {}};
+  refusal.reason.assign(error.what());
+  return refusal;
+}
+
+Error error_of(const Refusal& refusal) {
+  return Error(refusal.kind, printable(refusal.reason.view()));
+}
+
+}  // namespace framelane

@@ -1,0 +1,40 @@
+// Opens the ends of lanes. They stay open until they are closed.
+#pragma once
+
+#include "lane/reader.h"
+#include "lane/writer.h"
+#include "transport/address.h"
+#include "transport/channel.h"
+
+namespace framelane {
+
+std::shared_ptr<Writer> open_socket_writer(const Address&, const WriterOptions&, Caller&);
+std::shared_ptr<Reader> open_socket_reader(const Address&, const ReaderOptions&);
+std::shared_ptr<Writer> open_ivshmem_writer(const Address&, const WriterOptions&, Caller&);
+std::shared_ptr<Reader> open_ivshmem_reader(const Address&, const ReaderOptions&);
+
+inline Error no_fmvk(const Address& address) {
+  return Error(ErrorKind::kInvalid, "only Python opens ", address.quoted(), ". Use \"ivshmem:\".");
+}
+
+inline std::shared_ptr<Writer> open_writer(const Address& address, const WriterOptions& options,
+                                           Caller& caller) {
+  if (address.kind == Address::Kind::kFmvk) throw no_fmvk(address);
+  const bool has_socket = address.kind == Address::Kind::kSocket;
+  return (has_socket ? open_socket_writer : open_ivshmem_writer)(address, options, caller);
+}
+
+// It attaches in the background.
+inline std::shared_ptr<Reader> open_reader(const Address& address, const ReaderOptions& options) {
+  if (address.kind == Address::Kind::kFmvk) throw no_fmvk(address);
+  const bool has_socket = address.kind == Address::Kind::kSocket;
+  return (has_socket ? open_socket_reader : open_ivshmem_reader)(address, options);
+}
+
+// A lane to one peer, over a socket that is already connected.
+std::shared_ptr<Writer> open_private_writer(std::string name, Channel channel,
+                                            std::function<void()> on_change);
+std::shared_ptr<Reader> open_private_reader(std::string name, Channel channel, const ReaderOptions&,
+                                            std::function<void()> on_change);
+
+}  // namespace framelane

@@ -1,0 +1,380 @@
+// The writer of a socket lane: it lets readers in, keeps them supplied with blocks, and forgets
+// them.
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "transport/announcement.h"
+#include "transport/open.h"
+
+namespace framelane {
+namespace {
+
+using BlockList = std::vector<const Block*>;
+
+Error out_of_turn() { return Error(ErrorKind::kProtocol, "the peer sent a message out of turn"); }
+
+bool send_block(const Channel& channel, const Block& block) {
+  return channel.send(AddBlock{block.id, !block.region->gpu, block.region->size},
+                      {block.file.get()});
+}
+
+// Keeps a reader's set of blocks equal to the pool's. It sends the difference between the two and
+// not a history, so a paused reader builds no backlog.
+//
+// A descriptor in a socket keeps its memory alive, and counts toward a cap that the kernel sets for
+// each user. So only so many may be unconfirmed.
+class BlockSender {
+ public:
+  BlockSender(const Channel& channel, bool is_fifo) : channel_(channel), is_fifo_(is_fifo) {}
+  BlockSender(const BlockSender&) = delete;
+  ~BlockSender() { in_flight -= sent_ - confirmed_ + held_back_.size(); }
+
+  void confirm(uint64_t total) {
+    if (total <= confirmed_ || total > sent_) {
+      throw Error(ErrorKind::kProtocol, "the peer confirmed blocks that it was never sent");
+    }
+    in_flight -= total - std::exchange(confirmed_, total);
+  }
+
+  // Whether the reader has been sent them all.
+  bool update(const BlockList& blocks) {
+    is_socket_full_ = !drop_all_but(blocks);
+    const bool may_send = is_fifo_ || sent_ - confirmed_ < kLatestWindow;
+    BlockList missing;
+    for (const Block* block : blocks) {
+      if (known_.count(block->id) == 0 && !(may_send && send(*block))) missing.push_back(block);
+    }
+    if (!is_fifo_) hold_back(missing);
+    return missing.empty();
+  }
+
+  // Then no confirmation may come to prompt the next update().
+  bool is_socket_full() const { return is_socket_full_; }
+
+ private:
+  static constexpr uint64_t kLatestWindow = 4, kAlwaysAllowed = 2;
+  static inline uint64_t in_flight = 0;  // For all readers of this process.
+
+  static bool has_budget() { return in_flight < max_descriptors_in_flight() / 4; }
+
+  bool drop_all_but(const BlockList& blocks) {
+    std::set<uint32_t> stale = known_;
+    for (const Block* block : blocks) stale.erase(block->id);
+    while (!stale.empty()) {
+      DropBlocks drop{};
+      while (!stale.empty() && drop.count < DropBlocks::kMaxCount) {
+        drop.ids[drop.count++] = stale.extract(stale.begin()).value();
+      }
+      if (!channel_.send(drop)) return false;
+      for (uint32_t i = 0; i < drop.count; ++i) known_.erase(drop.ids[i]);
+    }
+    return true;
+  }
+
+  bool send(const Block& block) {
+    if (is_socket_full_ || (sent_ - confirmed_ >= kAlwaysAllowed && !has_budget())) return false;
+    if ((is_socket_full_ = !send_block(channel_, block))) return false;
+    known_.insert(block.id);
+    ++sent_;
+    ++in_flight;
+    return true;
+  }
+
+  // If we are killed, the newest frame may lie in one of these. We keep both ends of the socket,
+  // and so can take back those that the pool has dropped. The new ones go in first.
+  void hold_back(const BlockList& blocks) try {
+    const auto is_same = [](const Block* block, uint32_t id) { return block->id == id; };
+    if (std::equal(blocks.begin(), blocks.end(), held_back_.begin(), held_back_.end(), is_same))
+      return;
+    if (!blocks.empty() && !reserve_.first) {
+      auto ends = Channel::create_pair();
+      if (!channel_.send(HeldBackBlocks{}, {ends.second.get()})) return;
+      reserve_ = std::move(ends);
+    }
+    const size_t old_count = std::exchange(held_back_, {}).size();
+    in_flight -= old_count;
+    for (const Block* block : blocks) {
+      if (!has_budget() || !send_block(reserve_.first, *block)) break;
+      held_back_.push_back(block->id);
+      ++in_flight;
+    }
+    char ignored;
+    for (size_t i = 0; i < old_count; ++i) recv(reserve_.second.get(), &ignored, 1, MSG_DONTWAIT);
+    if (blocks.empty()) reserve_ = {};
+  } catch (const Error&) {  // With no descriptors left, only that last frame is at stake.
+  }
+
+  const Channel& channel_;
+  const bool is_fifo_;
+  bool is_socket_full_ = false;
+  std::set<uint32_t> known_;
+  uint64_t sent_ = 0, confirmed_ = 0;
+  std::pair<Channel, Descriptor> reserve_;
+  std::vector<uint32_t> held_back_;
+};
+
+class SocketWriter : public WriterTransport {
+ public:
+  SocketWriter(Writer& writer, Descriptor control)
+      : WriterTransport(writer), control_(std::move(control)) {}
+
+  void listen(const Address& address) {
+    acceptor_.emplace(
+        address, writer_.options.group,
+        Acceptor::Owner{[this](Channel& channel, Received& first) { greet(channel, first); },
+                        [this] { writer_.wake(); },
+                        [this](const Profiler& profiler) { pass_on(profiler); }});
+  }
+
+  void invite(std::vector<WaitingReader> readers) {
+    for (WaitingReader& reader : readers) {
+      try {
+        if (reader.channel) {
+          admit(reader.channel, reader.join, -1);
+        } else {
+          absent_.push_back(std::move(reader));
+          watches_commits = true;
+        }
+      } catch (const Error&) {  // It connects by itself, and counts what it has missed.
+      }
+    }
+  }
+
+  void await_only_reader(Channel channel) {
+    only_reader_ = std::move(channel);
+    only_watch_.start(only_reader_.fd(), [this] { hear_only_reader(); });
+  }
+
+  void blocks_changed() override {
+    if (members_.empty()) return;
+    const BlockList blocks = writer_.blocks();
+    for (auto& entry : members_) supply(entry.second, blocks);
+  }
+
+  void before_commit(const Record& record, Slot, Slot, uint64_t) override {
+    std::lock_guard lock(absent_lock_);
+    for (const WaitingReader& reader : absent_) reader.count_missed(record.seq);
+  }
+
+  std::optional<std::string> shortage() const override {
+    return acceptor_ ? acceptor_->shortage() : std::nullopt;
+  }
+
+  void stop_admitting() override {
+    acceptor_.reset();
+    only_watch_.stop();
+    only_reader_.close();
+  }
+
+  void close() override {
+    retry_.stop();
+    members_.clear();
+    absent_.clear();
+    control_.close();
+  }
+
+ private:
+  struct Member {
+    Member(uint32_t id, const Join& join, Channel connected)
+        : id(id), join(join), channel(std::move(connected)), blocks(channel, join.is_fifo()) {}
+
+    uint32_t id;
+    Join join;
+    Channel channel;
+    BlockSender blocks;
+    Watch watch;
+    bool owes_join = false;  // It was invited, and its epoll is still to come.
+    std::set<uint64_t> profilers;
+  };
+
+  void greet(Channel& channel, Received& first) {
+    if (first.as<Inquiry>()) return void(channel.send(writer_.status()));
+    if (first.as<ServiceMessage>()) {
+      throw Error(ErrorKind::kProtocol, "this is a lane. Read it with a Reader.");
+    }
+    const Join* const join = first.as<Join>();
+    if (!join) throw out_of_turn();
+    const auto is_invited = [&](const auto& entry) {
+      return entry.second.join.token == join->token;
+    };
+    // After a GPU fault, a reader that reconnects would join and leave without pause.
+    if (!writer_.is_open() || std::any_of(members_.begin(), members_.end(), is_invited)) return;
+    admit(channel, *join, epoll_in(first));
+  }
+
+  static int epoll_in(const Received& join) {
+    if (join.files.size() == 1) return join.files[0].get();
+    throw Error(ErrorKind::kProtocol, "the peer sent a malformed request to join");
+  }
+
+  void connect(uint32_t id, int epoll_fd) try {
+    writer_.connect_reader(id, epoll_fd);
+  } catch (const Error& error) {
+    if (error.kind != ErrorKind::kSystem) throw;
+    throw Error(ErrorKind::kProtocol, "the peer sent a descriptor that is not an epoll");
+  }
+
+  // With an `epoll_fd` of -1 the reader has yet to speak.
+  void admit(Channel& channel, Join join, int epoll_fd) {
+    if (members_.size() >= kMaxReaders) {
+      return channel.refuse(
+          Error(ErrorKind::kLimitExceeded, "a lane has at most ", kMaxReaders,
+                " readers. Close one, or relay the frames through a second lane."));
+    }
+    if (channel.peer().pid != 0) join.pid = channel.peer().pid;
+    const Descriptor page = create_memory_file(sizeof(ReaderPage), "page");
+    const Descriptor bell = writer_.create_bell();
+    const uint32_t id = ++last_id_;
+    Welcome welcome{};
+    welcome.start = writer_.add_reader(
+        {id, join, page.get(), 0, Bell::create(), channel.fd(), nullptr, 0, false});
+    try {
+      if (epoll_fd >= 0) connect(id, epoll_fd);
+      if (const Gpu* gpu = writer_.options.gpu) {
+        welcome.flags |= Welcome::kOnGpu;
+        std::copy(gpu->uuid.begin(), gpu->uuid.end(), welcome.gpu_uuid);
+      }
+      if (stop_counting_missed(join.token, welcome.start))
+        welcome.flags |= Welcome::kCountedMissedFrames;
+      if (!channel.send(welcome, {control_.get(), page.get(), bell.get()})) {
+        return writer_.remove_reader(id);
+      }
+      Member& member = members_.try_emplace(id, id, join, std::move(channel)).first->second;
+      member.owes_join = epoll_fd < 0;
+      member.watch.start(member.channel.fd(), [this, &member] { hear(member); });
+      supply(member, writer_.blocks());
+    } catch (...) {
+      writer_.remove_reader(id);
+      members_.erase(id);
+      throw;
+    }
+    writer_.list_reader(id);
+  }
+
+  bool stop_counting_missed(uint64_t token, uint64_t frames) {
+    std::lock_guard lock(absent_lock_);
+    const auto is_it = [&](const WaitingReader& reader) { return reader.join.token == token; };
+    const auto found = std::find_if(absent_.begin(), absent_.end(), is_it);
+    if (found == absent_.end()) return false;
+    found->count_missed(frames);
+    absent_.erase(found);
+    return true;
+  }
+
+  void supply(Member& member, const BlockList& blocks) {
+    const bool has_all = member.blocks.update(blocks);
+    writer_.note_missing_blocks(member.id, member.join.is_fifo() && !has_all);
+    if (member.blocks.is_socket_full() && !retry_.is_running()) {
+      retry_.start(20 * kMillisecond, [this] { blocks_changed(); });
+    }
+  }
+
+  void hear(Member& member) {
+    try {
+      const std::optional<Received> received = member.channel.receive();
+      if (!received) return;
+      if (received->as<Join>() && std::exchange(member.owes_join, false)) {
+        return connect(member.id, epoll_in(*received));
+      }
+      if (!received->as<GotBlocks>()) throw out_of_turn();
+      member.blocks.confirm(received->as<GotBlocks>()->total);
+      supply(member, writer_.blocks());
+    } catch (const HungUp&) {
+      // The writer hangs up by itself on a reader whose page makes no sense.
+      remove(member,
+             writer_.is_faulty(member.id) ? "its shared page holds an impossible cursor" : "");
+    } catch (const Error& error) {
+      remove(member, error.what());
+    }
+  }
+
+  void remove(Member& member, const std::string& offence) {
+    if (!offence.empty()) {
+      log_warning(concat("lane \"", writer_.name, "\" dropped reader \"", member.join.name.view(),
+                         "\" (pid ", member.join.pid, "): ", offence));
+      member.channel.refuse(
+          Error(ErrorKind::kProtocol, "the writer dropped this reader: ", offence));
+    }
+    const uint32_t id = member.id;
+    writer_.remove_reader(id);
+    members_.erase(id);
+  }
+
+  void pass_on(const Profiler& profiler) {
+    for (auto& [id, member] : members_) {
+      const bool is_due =
+          member.channel.peer().uid == geteuid() && !member.profilers.count(profiler.id);
+      if (is_due && member.channel.send(profiler.request, {profiler.channel.fd()})) {
+        member.profilers.insert(profiler.id);
+      }
+    }
+  }
+
+  void hear_only_reader() {
+    try {
+      std::optional<Received> first = only_reader_.receive();
+      if (!first) return;
+      only_watch_.stop();
+      greet(only_reader_, *first);
+    } catch (const std::exception&) {
+    }
+    if (members_.empty()) writer_.close("its reader did not join");
+  }
+
+  Descriptor control_;
+  std::optional<Acceptor> acceptor_;
+  Channel only_reader_;
+  Watch only_watch_;
+  std::map<uint32_t, Member> members_;
+  uint32_t last_id_ = 0;
+  Timer retry_;
+  SpinLock absent_lock_;
+  std::vector<WaitingReader> absent_;
+};
+
+// Needs the link lock.
+template <class Prepare>
+std::shared_ptr<Writer> open(std::string name, const WriterOptions& options, Prepare prepare) {
+  Descriptor control;
+  const auto writer = Writer::create(std::move(name), options, control);
+  auto owned = std::make_unique<SocketWriter>(*writer, std::move(control));
+  SocketWriter& transport = *owned;
+  writer->start(std::move(owned));
+  try {
+    prepare(transport);
+  } catch (...) {
+    writer->close("it could not open");
+    throw;
+  }
+  return writer;
+}
+
+}  // namespace
+
+std::shared_ptr<Writer> open_socket_writer(const Address& address, const WriterOptions& options,
+                                           Caller& caller) {
+  std::shared_ptr<Writer> writer;
+  outlast_handover(caller, [&] {
+    writer = open(address.name, options, [&](SocketWriter& transport) {
+      transport.listen(address);
+      transport.invite(find_waiting_readers(address, options.group));
+    });
+  });
+  return writer;
+}
+
+std::shared_ptr<Writer> open_private_writer(std::string name, Channel channel,
+                                            std::function<void()> on_change) {
+  const LinkLock link;
+  const auto writer = open(std::move(name), {}, [&](SocketWriter& transport) {
+    transport.await_only_reader(std::move(channel));
+  });
+  writer->on_change = std::move(on_change);
+  return writer;
+}
+
+}  // namespace framelane
