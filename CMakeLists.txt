@@ -43,6 +43,7 @@ if(SKBUILD)
   nanobind_add_module(_native NOMINSIZE LTO ${sources})
   target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
   target_link_libraries(_native PRIVATE core)
+  target_compile_options(_native PRIVATE -Wno-invalid-offsetof)  # CPython finds members by offset.
 
   install(TARGETS _native LIBRARY DESTINATION framelane)
   install(TARGETS framelane LIBRARY DESTINATION framelane/lib NAMELINK_SKIP)  # A wheel has no links.

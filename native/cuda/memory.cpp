@@ -4,6 +4,7 @@
 
 #include "cuda/driver.h"
 #include "cuda/freeing.h"
+#include "os/headroom.h"
 #include "os/link_thread.h"
 #include "os/waiter.h"
 #include "protocol/arrays.h"
@@ -12,6 +13,7 @@ namespace framelane {
 namespace {
 
 constexpr int kDescriptorHandle = 1;
+constexpr unsigned kForEveryGpu = 1, kReadOnly = 8;
 
 // So many sizes share a reservation of addresses, which is the slow part of a guess.
 constexpr size_t kGuesses = 512;
@@ -75,7 +77,6 @@ std::optional<GpuRegion::Extent> map(const Allocation& allocation, size_t smalle
 
 // If it fails, copies are only slower.
 void pin(HostRegion& region, const Gpu& gpu) try {
-  constexpr unsigned kForEveryGpu = 1, kReadOnly = 8;
   const auto pinned = std::make_shared<Mapping>(&region.mapping);
   const InContext current(gpu.context);
   const int status = driver().pin(pinned->first_page(), pinned->mapped_size(),
@@ -180,6 +181,20 @@ int GpuRegion::grant(const Gpu& to, bool writable) {
   MemoryAccess access{{}, writable ? MemoryAccess::kReadWrite : MemoryAccess::kRead};
   access.location.ordinal = to.ordinal;
   return driver().set_access(extent_.base, extent_.mapped, &access, 1);
+}
+
+std::shared_ptr<Region> allocate_pinned(const Gpu& gpu, size_t size) {
+  struct PinnedRegion : Region {
+    using Region::Region;
+    std::shared_ptr<void> freeing;
+  };
+  require_headroom(size);
+  void* address = nullptr;
+  const InContext current(gpu.context);
+  check_gpu(driver().allocate_pinned(&address, size, kForEveryGpu));
+  const auto region = std::make_shared<PinnedRegion>(static_cast<uint8_t*>(address), size, nullptr);
+  region->freeing = release_when_idle(gpu, [address] { driver().free_pinned(address); });
+  return region;
 }
 
 uint8_t* pinned_address(Region& region, const Gpu& gpu, const uint8_t* view) {

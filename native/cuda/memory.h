@@ -39,6 +39,9 @@ class GpuRegion : public Region {
   std::map<int, bool> peers_;
 };
 
+// Private host memory that is pinned for every GPU.
+std::shared_ptr<Region> allocate_pinned(const Gpu& gpu, size_t size);
+
 // Where a GPU finds the bytes of `view` pinned, or null. The first call pins the whole region.
 //
 // That is another address than the one which users see. Their asynchronous copies would otherwise

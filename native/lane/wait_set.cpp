@@ -49,8 +49,8 @@ std::vector<size_t> wait_for_any(const Readers& readers, Wait& wait) {
     if (auto ready = look(readers, wait, watched); !ready.empty()) return ready;
     const int64_t slice_ns = wait.next_slice_ns();
     if (slice_ns == 0) return {};
-    sleep_on(watched, wait.caller, slice_ns);
     wait.caller.check_interrupt();
+    sleep_on(watched, wait.caller, slice_ns);
   }
 }
 

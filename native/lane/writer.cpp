@@ -197,6 +197,7 @@ uint64_t Writer::enqueue(Outgoing& outgoing, Slot slot, Filled filled, bool is_f
     // Here it overlaps the readers' work. In the next claim it would delay the next frame.
     if (slot.block->free.empty()) reclaim();
   }
+  if (stalls_ > 0) waiter_.nudge();  // Another thread may want the slot of the frame before.
   return frame.seq;
 }
 

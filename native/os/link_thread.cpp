@@ -126,7 +126,8 @@ TimerKey add_timer(int64_t delay_ns, Action action) {
   require_link_thread();
   const TimerKey key{now_ns() + delay_ns, ++state().last_id};
   auto& timers = state().timers;
-  if (timers.emplace(key, std::move(action)).first == timers.begin()) set_next_timer();
+  timers.emplace(key, std::move(action));
+  if (timers.begin()->first == key) set_next_timer();
   return key;
 }
 

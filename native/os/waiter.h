@@ -150,6 +150,7 @@ class Wait {
     if (doze_left > 0 || spin <= 0) {
       slept_ = doze_left <= 0;
       const int64_t sleep_ns = slept_ ? left : std::min(doze_left, left);
+      caller.check_interrupt();
       around_sleep(true);
       const Waiter::Ticket ticket = waiter.arm(nap);
       if (!has_news()) run_slowly(caller, [&] { Waiter::sleep(ticket, sleep_ns); });
@@ -158,6 +159,7 @@ class Wait {
     } else if (waited < kQuickNs && poll(now_ + std::min(spin, kQuickNs), has_news)) {
       return true;
     } else {
+      caller.check_interrupt();
       run_slowly(caller, [&] { poll(now_ + spin, has_news); });
     }
     caller.check_interrupt();

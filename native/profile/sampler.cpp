@@ -23,7 +23,6 @@ namespace {
 
 constexpr size_t kMaxFrames = 256;
 constexpr size_t kMaxStacks = 4096;
-constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kLongestWaitForCpuNs = 100'000'000;
 constexpr int64_t kThreadStartNs = 500'000;  // More CPU time than it takes a thread to start.
 
@@ -228,17 +227,14 @@ class StackSampler {
 };
 
 }  // namespace
-}  // namespace framelane
 
-// A second module in the same library, which profile/core.py loads without importing NumPy.
-NB_MODULE(_sampler, module) {
-  using namespace framelane;
-  nb::set_leak_warnings(false);
+void bind_sampler(nb::module_& module) {
   nb::class_<StackSampler>(module, "StackSampler")
       .def(nb::init<int64_t>())
       .def("run", &StackSampler::run)
       .def("drain", &StackSampler::drain);
-  module.def("wake", wake);
-  module.def("create_file", create_file);
-  bind_trace(module);
+  module.def("wake_sampler", wake);
+  module.def("create_chunk_file", create_file);
 }
+
+}  // namespace framelane

@@ -64,7 +64,9 @@ struct Seat {
 
   // Written by the writer.
   alignas(kApart) Grant grant;
-  uint64_t granted_to;  // A token.
+  // A checksum of the grant and its reader's token. A replaced writer that wakes up may store any
+  // part of a grant of its own.
+  uint64_t grant_check;
   uint64_t echo;        // A ping that was read before the clock in `beat` was.
   uint64_t void_token;  // It gets no more grants. Its seat is taken over only when none is free.
   uint64_t evicted;     // The last grant that was revoked for a silence or a fault.
@@ -85,7 +87,7 @@ struct Seat {
     const Grant found{load_acquire(grant.number), load_relaxed(grant.epoch),
                       load_relaxed(grant.start), load_relaxed(grant.earlier_frames),
                       load_relaxed(grant.has_checksums)};
-    const bool is_ours = load_relaxed(granted_to) == token;
+    const bool is_ours = load_relaxed(grant_check) == checksum(&found, sizeof found, token);
     return is_ours && is_granted(found.number) ? std::optional(found) : std::nullopt;
   }
 
@@ -114,7 +116,7 @@ struct Seat {
 
   // Follows revoke().
   void give(uint64_t token, const Grant& given) {
-    store_relaxed(granted_to, token);
+    store_relaxed(grant_check, checksum(&given, sizeof given, token));
     store_relaxed(grant.epoch, given.epoch);
     store_relaxed(grant.start, given.start);
     store_relaxed(grant.earlier_frames, given.earlier_frames);

@@ -16,7 +16,7 @@ class WriterSide {
  public:
   WriterSide(Control* control, uint64_t epoch, bool capped) : control_(control) {
     control->magic = kMagic;
-    control->version = kProtocolVersion;
+    control->version = kOldestProtocolVersion;  // One block serves readers of all versions.
     control->epoch = epoch;
     control->capped = capped;
   }

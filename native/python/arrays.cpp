@@ -1,5 +1,6 @@
 #include "python/arrays.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -24,22 +25,36 @@ nb::object wrap(nb::handle owner, void* data, nb::handle dtype, size_t ndim, con
   return array;
 }
 
-using SpecTuple = std::tuple<nb::object, uint8_t, uint8_t, uint64_t, std::vector<Py_ssize_t>>;
+// A name, a DLPack code, an item's size and a shape.
+using Spec = std::tuple<nb::bytes, uint8_t, uint8_t, std::vector<int64_t>>;
 
-void init_layout(Layout* layout, const std::vector<SpecTuple>& specs, uint64_t size,
-                 const nb::bytes& encoded, bool is_dict) {
-  static uint32_t last_id = 0;
-  new (layout) Layout{++last_id, size, {encoded.c_str(), encoded.size()}, {}, is_dict};
-  for (const auto& [dtype, code, bits, offset, shape] : specs) {
-    layout->arrays.push_back({dtype, code, bits, offset, shape});
+void init_layout(PythonLayout* self, const std::vector<Spec>& specs, std::vector<nb::object> dtypes,
+                 bool is_dict) {
+  std::vector<Array> arrays;
+  for (const auto& [name, code, size, shape] : specs) {
+    arrays.push_back({{name.c_str(), name.size()}, {code, size}, shape});
   }
+  auto core = Layout::create(std::move(arrays), is_dict);
+  const bool is_one_numpy_array = !is_dict && !dtypes.at(0).is_none();
+  new (self) PythonLayout{std::move(core), std::move(dtypes), is_one_numpy_array};
+}
+
+std::pair<std::vector<Spec>, bool> parse_layout(const nb::bytes& encoded) {
+  const auto layout = Layout::parse({encoded.c_str(), encoded.size()});
+  std::vector<Spec> specs;
+  for (const Array& array : layout->arrays) {
+    specs.emplace_back(nb::bytes(array.name.data(), array.name.size()), array.type.code,
+                       array.type.size, array.shape);
+  }
+  return {specs, layout->is_named};
 }
 
 }  // namespace
 
-nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable) {
-  return wrap(&lease.ob_base, lease.data + spec.offset, spec.numpy_dtype, spec.shape.size(),
-              spec.shape.data(), nullptr, writable);
+nb::object numpy_view(Lease& lease, const PythonLayout& layout, bool writable) {
+  const Array& array = layout.core->arrays[0];
+  return wrap(&lease.ob_base, lease.data, layout.numpy_dtypes[0], array.shape.size(),
+              array.shape.data(), nullptr, writable);
 }
 
 void make_read_only(PyObject* numpy_array) {
@@ -59,9 +74,22 @@ DenseArray as_dense_array(PyObject* object) {
 }
 
 void bind_arrays(nb::module_& module) {
-  if (_import_array() < 0) throw nb::python_error();
+  // Not at once: a profiled program must get to import NumPy itself, after it has set
+  // OMP_NUM_THREADS and the like.
+  module.def("load_numpy", [] {
+    if (_import_array() < 0) throw nb::python_error();
+  });
 
-  nb::class_<Layout>(module, "Layout").def("__init__", init_layout).def_ro("size", &Layout::size);
+  nb::class_<PythonLayout>(module, "Layout")
+      .def("__init__", init_layout)
+      .def_ro("is_one_numpy_array", &PythonLayout::is_one_numpy_array)
+      .def_prop_ro("size", [](const PythonLayout& self) { return self.core->size; })
+      .def("_offsets", [](const PythonLayout& self) {
+        std::vector<uint64_t> offsets;
+        for (const Array& array : self.core->arrays) offsets.push_back(array.offset);
+        return offsets;
+      });
+  module.def("parse_layout", parse_layout);
 
   module.def("numpy_view", [](nb::handle owner, uintptr_t address, nb::handle dtype,
                               const std::vector<Py_ssize_t>& shape,

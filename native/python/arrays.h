@@ -4,32 +4,24 @@
 #include <string>
 #include <vector>
 
+#include "protocol/arrays.h"
 #include "python/lease.h"
 
 namespace framelane {
 
-// One C-contiguous array. Python has checked these numbers.
-struct ArraySpec {
-  nb::object numpy_dtype;  // None for types that NumPy lacks.
-  uint8_t dlpack_code;
-  uint8_t dlpack_bits;  // 0 for types that DLPack lacks.
-  uint64_t offset;
-  std::vector<Py_ssize_t> shape;
+struct PythonLayout {
+  std::shared_ptr<const Layout> core;
+  std::vector<nb::object> numpy_dtypes;  // None for types that NumPy lacks.
+  bool is_one_numpy_array;
 };
 
-struct Layout {
-  uint32_t id;
-  uint64_t size;
-  std::string encoded;
-  std::vector<ArraySpec> arrays;
-  bool is_dict;
+inline const PythonLayout& as_python_layout(PyObject* object) {
+  return *nb::inst_ptr<PythonLayout>(object);
+}
+inline const Layout& as_layout(PyObject* object) { return *as_python_layout(object).core; }
 
-  bool is_one_numpy_array() const { return !is_dict && !arrays[0].numpy_dtype.is_none(); }
-};
-
-inline const Layout& as_layout(PyObject* object) { return *nb::inst_ptr<Layout>(object); }
-
-nb::object numpy_view(Lease& lease, const ArraySpec& spec, bool writable);
+// Of a layout that is one NumPy array.
+nb::object numpy_view(Lease& lease, const PythonLayout& layout, bool writable);
 void make_read_only(PyObject* numpy_array);
 // Only for an array whose address nothing else has taken.
 void shift_address(PyObject* numpy_array, std::ptrdiff_t bytes);

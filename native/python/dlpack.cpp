@@ -37,7 +37,7 @@ static_assert(sizeof(Tensor) == 48 && sizeof(Legacy) == 64 && sizeof(Versioned) 
 template <class Managed>
 struct Export {
   Managed managed{};
-  std::vector<int64_t> shape, strides;
+  std::shared_ptr<const Layout> layout;  // It has the shape and the strides.
   nb::object lease;
 };
 
@@ -57,29 +57,29 @@ void delete_unless_consumed(PyObject* capsule) {
   delete_export(static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName)));
 }
 
+std::pair<int32_t, int32_t> device_of(const Lease& lease) {
+  constexpr int32_t kHost = 1, kCuda = 2;
+  return lease.region->gpu ? std::pair(kCuda, lease.region->gpu->ordinal) : std::pair(kHost, 0);
+}
+
 template <class Managed>
-nb::object make_capsule(nb::handle lease, const ArraySpec& spec, int32_t device_type,
-                        int32_t device_id, [[maybe_unused]] uint64_t flags) {
+nb::object make_capsule(nb::handle lease, const PythonLayout& layout, size_t index,
+                        [[maybe_unused]] uint64_t flags) {
   auto exported = std::make_unique<Export<Managed>>();
   exported->lease = nb::borrow(lease);
-  exported->shape.assign(spec.shape.begin(), spec.shape.end());
-  exported->strides.resize(spec.shape.size());
-  int64_t stride = 1;
-  for (size_t axis = spec.shape.size(); axis-- > 0;) {
-    exported->strides[axis] = stride;
-    stride *= std::max<int64_t>(spec.shape[axis], 1);
-  }
-  const bool is_empty = std::find(spec.shape.begin(), spec.shape.end(), 0) != spec.shape.end();
+  exported->layout = layout.core;
+  const Array& array = layout.core->arrays.at(index);
+  const auto [device_type, device_id] = device_of(as_lease(lease));
   Managed& managed = exported->managed;
-  managed.tensor = {is_empty ? nullptr : as_lease(lease).data + spec.offset,
+  managed.tensor = {array.size == 0 ? nullptr : as_lease(lease).data + array.offset,
                     device_type,
                     device_id,
-                    static_cast<int32_t>(spec.shape.size()),
-                    spec.dlpack_code,
-                    spec.dlpack_bits,
+                    static_cast<int32_t>(array.shape.size()),
+                    array.type.code,
+                    static_cast<uint8_t>(8 * array.type.size),
                     1,
-                    exported->shape.data(),
-                    exported->strides.data(),
+                    const_cast<int64_t*>(array.shape.data()),
+                    const_cast<int64_t*>(array.strides.data()),
                     0};
   managed.context = exported.get();
   managed.deleter = delete_export<Managed>;
@@ -94,11 +94,11 @@ nb::object make_capsule(nb::handle lease, const ArraySpec& spec, int32_t device_
   return capsule;
 }
 
-nb::object export_dlpack(nb::handle lease, const Layout& layout, size_t index, int32_t device_type,
-                         int32_t device_id, bool writable, bool versioned, bool copied = false) {
+nb::object export_dlpack(nb::handle lease, const PythonLayout& layout, size_t index, bool writable,
+                         bool versioned, bool copied = false) {
   const auto make = versioned ? make_capsule<Versioned> : make_capsule<Legacy>;
   const uint64_t flags = (writable ? 0 : Versioned::kReadOnly) | (copied ? Versioned::kCopied : 0);
-  return make(lease, layout.arrays.at(index), device_type, device_id, flags);
+  return make(lease, layout, index, flags);
 }
 
 const Tensor& tensor_in(PyObject* capsule) {
@@ -124,9 +124,9 @@ nb::tuple describe_dlpack(nb::handle capsule) {
                         tensor.bits, tensor.lanes, shape, strides);
 }
 
-nb::object device_of(PyObject* lease) {
-  static PyObject* const name = PyUnicode_InternFromString("dlpack_device");
-  return owned(PyObject_GetAttr(as_lease(lease).region, name));
+nb::object device_tuple(nb::handle lease) {
+  const auto [type, id] = device_of(as_lease(lease));
+  return nb::make_tuple(type, id);
 }
 
 // Null for all that is not plainly a stream's handle.
@@ -147,8 +147,8 @@ PyObject* dlpack_of(PyObject* self, PyObject* lease, PyObject* layout_object, bo
     const auto [stream, version, dl_device, copy] = signature.parse(args, given, keywords);
     void* const consumer = stream_handle(stream);
     const bool is_usual = lease && !(as_lease(lease).is_sealed && as_lease(lease).context) &&
-                          !as_layout(layout_object).is_dict &&
-                          as_layout(layout_object).arrays[0].dlpack_bits != 0 && consumer &&
+                          !as_layout(layout_object).is_named &&
+                          !as_layout(layout_object).arrays[0].type.is_long_double() && consumer &&
                           dl_device == Py_None && copy != Py_True;
     if (!is_usual) {
       return call_hook(self, "_export", nb::handle(stream), nb::handle(version),
@@ -156,21 +156,20 @@ PyObject* dlpack_of(PyObject* self, PyObject* lease, PyObject* layout_object, bo
     }
     const nb::object keep_lease = nb::borrow(lease);
     if (as_lease(lease).context) add_consumer(as_lease(lease), consumer);
-    const nb::object device = device_of(lease);
     const bool versioned = version != Py_None && nb::cast<int>(nb::handle(version)[0]) >= 1;
-    return export_dlpack(lease, as_layout(layout_object), 0, nb::cast<int32_t>(device[0]),
-                         nb::cast<int32_t>(device[1]), writable, versioned);
+    return export_dlpack(lease, as_python_layout(layout_object), 0, writable, versioned);
   });
 }
 
 PyObject* dlpack_device_of(PyObject* self, PyObject* lease) {
   return guarded([&] {
     if (!lease) raise(call_hook(self, "_gone"));
-    return device_of(lease);
+    return device_tuple(lease);
   });
 }
 
 void bind_dlpack(nb::module_& module) {
+  module.def("dlpack_device", device_tuple);
   module.def("export_dlpack", export_dlpack);
   module.def("describe_dlpack", describe_dlpack);
 }

@@ -1,10 +1,36 @@
-// The per-frame half of framelane.Draft.
+// A frame from Writer.loan to Draft.publish.
 #include "os/copy.h"
 #include "cuda/driver.h"
+#include "profile/trace.h"
 #include "python/referrers.h"
 #include "python/writer.h"
 
 namespace framelane {
+
+Loan loan_slot(WriterObject& writer, const Layout& layout, PyObject* timeout) {
+  const int64_t asked_ns = trace::stamp();
+  Wait wait(python_caller(), as_timeout(timeout));
+  const Slot slot = writer.core->loan(layout, wait);
+  if (!slot) throw writer.core->timed_out(wait.timeout_ns);
+  return {slot, asked_ns, asked_ns != 0 ? now_ns() : 0};
+}
+
+uint64_t publish_frame(WriterObject& writer, Outgoing& frame, const Annotations& annotations,
+                       const Loan& loan, Writer::Filled filled, const GpuWork& work,
+                       bool then_release) {
+  frame.timestamp_ns = annotations.timestamp_ns;
+  frame.is_monotonic = annotations.is_monotonic;
+  frame.skipped = writer.skipped;
+  const uint64_t seq = writer.core->publish(frame, loan.slot, filled, work, then_release);
+  writer.published_ns = frame.published_ns();
+  if (loan.asked_ns != 0) {
+    trace::record(trace::kPublished, writer.label,
+                  {int64_t(writer.core->epoch), int64_t(seq), loan.asked_ns, loan.drafted_ns,
+                   writer.published_ns});
+  }
+  return seq;
+}
+
 namespace {
 
 struct DraftObject {
@@ -16,20 +42,44 @@ struct DraftObject {
   PyObject *meta, *timestamp_ns;
   // The NumPy arrays handed out, kept so that they can be made read-only.
   PyObject *only_array, *named_arrays;
-  Claimed claimed;
+  Loan loan;
   char on_host, copied, is_protected, is_monotonic;
 };
 
 DraftObject& as_draft(PyObject* self) { return *reinterpret_cast<DraftObject*>(self); }
 
-using Filled = WriterCore::Filled;
+using Filled = Writer::Filled;
+
+// Whether `a` and `b` are equal and can never change, so that one layout serves both for good.
+bool same_constant(PyObject* a, PyObject* b) {
+  if (PyLong_CheckExact(a)) return PyLong_CheckExact(b) && PyObject_RichCompareBool(a, b, Py_EQ);
+  if (!PyTuple_CheckExact(a) || !PyTuple_CheckExact(b)) return false;
+  if (PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
+    if (!same_constant(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i))) return false;
+  }
+  return true;
+}
+
+nb::object layout_to_loan(WriterObject& writer, PyObject* shape, PyObject* dtype) {
+  if (dtype == writer.loan_dtype &&
+      (shape == writer.loan_shape || same_constant(shape, writer.loan_shape))) {
+    return nb::borrow(writer.loan_layout);
+  }
+  nb::object layout =
+      checked_layout(writer.hook("_layout_for", nb::handle(shape), nb::handle(dtype)));
+  if (same_constant(shape, shape)) {
+    Py_XSETREF(writer.loan_shape, Py_NewRef(shape));
+    Py_XSETREF(writer.loan_dtype, Py_NewRef(dtype));
+    Py_XSETREF(writer.loan_layout, Py_NewRef(layout.ptr()));
+  }
+  return layout;
+}
 
 void release_when_idle(Lease& lease) {
-  WriterCore& core = *nb::inst_ptr<WriterCore>(lease.lender);
+  Writer& core = *nb::inst_ptr<Writer>(lease.lender);
   if (!lease.users) return core.release(lease.slot, lease.is_forked());
-  when_gpu_is_done(lease,
-                   [core = core.shared_from_this(), slot = lease.slot,
-                    is_forked = lease.is_forked()](bool) { core->release(slot, is_forked); });
+  core.release_after(lease.pending_work(), lease.slot, lease.is_forked());
 }
 
 template <class Visit>
@@ -66,15 +116,14 @@ bool has_other_views(DraftObject& draft) {
 // From here on a library that ignores the read-only flag edits a private copy.
 void seal(DraftObject& draft) {
   Lease& lease = as_lease(draft.lease);
-  if (std::exchange(lease.is_sealed, true) || !lease.slot.block->editable) return;
+  if (std::exchange(lease.is_sealed, true) || !lease.region->editable) return;
   const uint8_t* const before = lease.data;
-  make_edits_private(lease, *lease.slot.block->editable, as_layout(draft.layout).size,
-                     draft.writer->published_ns);
+  make_edits_private(lease, as_layout(draft.layout).size, draft.writer->published_ns);
   for_each_array(draft, [&](PyObject* array) { shift_address(array, lease.data - before); });
 }
 
 // Queues the copy behind the draft's work, and ahead of whatever its views queue later.
-GpuWork copy_on_gpu(WriterObject& writer, Lease& lease, uint8_t* to, size_t size) {
+GpuWork copy_on_gpu(Lease& lease, uint8_t* to, size_t size) {
   const GpuWork work = gpu_use(lease).work();
   const InContext current(lease.context);
   const auto usable = std::find_if(work.begin(), work.end(), [&](GpuStream stream) {
@@ -84,9 +133,7 @@ GpuWork copy_on_gpu(WriterObject& writer, Lease& lease, uint8_t* to, size_t size
   const GpuStream stream =
       usable == work.end() ? GpuStream{lease.context, kDefaultStream} : *usable;
   order_or_wait(work, {stream});
-  if (const int status = driver().copy_within(to, lease.data, size, stream.handle)) {
-    raise(writer.hook("_cuda_error", status));
-  }
+  check_gpu(driver().copy_within(to, lease.data, size, stream.handle));
   order_or_wait({stream}, work);
   return {stream};
 }
@@ -105,36 +152,34 @@ void require_open(DraftObject& draft) {
 }
 
 // The draft keeps its slot, which its views may go on writing to.
-uint64_t publish_copy(DraftObject& draft, WriterObject& writer, Publishing& publishing) {
+uint64_t publish_copy(DraftObject& draft, WriterObject& writer, Outgoing& frame,
+                      const Annotations& annotations) {
   const nb::object keep_lease = nb::borrow(draft.lease);
   Lease& lease = as_lease(keep_lease);
-  const size_t size = as_layout(draft.layout).size;
-  Claimed claimed = draft.claimed;
-  const Slot slot = claimed.slot = claim(writer, draft.layout, Py_None, lease.slot).slot;
-  uint64_t seq;
+  const Layout& layout = as_layout(draft.layout);
+  Wait wait(python_caller(), kForever);
+  Loan loan = draft.loan;
+  loan.slot = writer.core->loan_for_copy(layout, wait, lease.slot);
+  GpuWork work;
   try {
-    // Another thread may close the writer meanwhile.
-    const nb::object keep_mapped = nb::borrow(static_cast<PyObject*>(slot.block->owner));
-    const GpuWork work = lease.context ? copy_on_gpu(writer, lease, slot.data(), size)
-                                       : (copy_on_host(lease, slot.data(), size), GpuWork{});
+    if (lease.context) work = copy_on_gpu(lease, loan.slot.data(), layout.size);
+    if (!lease.context) copy_on_host(lease, loan.slot.data(), layout.size);
     require_open(draft);
-    seq = publishing.publish(claimed, Filled::kFromDraft, work);
+    return publish_frame(writer, frame, annotations, loan, Filled::kFromDraft, work, true);
   } catch (const std::exception&) {
-    writer.core->release(slot);
+    writer.core->release_after(work, loan.slot);
     throw;
   }
-  writer.core->release(slot);
-  return seq;
 }
 
-uint64_t publish_in_place(DraftObject& draft, Publishing& publishing) {
+uint64_t publish_in_place(DraftObject& draft, Outgoing& frame, const Annotations& annotations) {
   Lease& lease = as_lease(draft.lease);
   if (draft.is_protected) seal(draft);
   const Filled filled = draft.copied ? Filled::kByWrite : Filled::kInPlace;
-  if (!lease.users) return publishing.publish(draft.claimed, filled, {});
-  const uint64_t seq = publishing.publish(draft.claimed, filled, lease.users->use.work());
+  const uint64_t seq = publish_frame(*draft.writer, frame, annotations, draft.loan, filled,
+                                     lease.users ? lease.users->use.work() : GpuWork{}, false);
   // The frame keeps the slot until that work is over, and no view is left to queue more.
-  if (draft.is_protected || draft.copied) lease.users->use.note_fence();
+  if (lease.users && (draft.is_protected || draft.copied)) lease.users->use.note_fence();
   return seq;
 }
 
@@ -145,7 +190,7 @@ uint64_t publish_draft(DraftObject& draft) {
   Annotations annotations(writer, nb::borrow(or_none(draft.meta)).ptr(),
                           nb::borrow(or_none(draft.timestamp_ns)).ptr());
   annotations.is_monotonic |= draft.is_monotonic;
-  Publishing publishing(writer, as_layout(draft.layout), annotations);
+  Outgoing frame(*writer.core, as_layout(draft.layout), annotations.meta(), python_caller());
   const bool needs_copy = draft.writer && draft.is_protected && has_other_views(draft);
   require_open(draft);  // Python code may have run since.
   // Even a draft that nothing has touched stays hidden behind a kernel that faults.
@@ -153,7 +198,7 @@ uint64_t publish_draft(DraftObject& draft) {
     gpu_use(lease).add_own({lease.context, kDefaultStream});
   }
   const uint64_t seq =
-      needs_copy ? publish_copy(draft, writer, publishing) : publish_in_place(draft, publishing);
+      needs_copy ? publish_copy(draft, writer, frame, annotations) : publish_in_place(draft, frame, annotations);
   for_each_array(draft, make_read_only);
   Py_CLEAR(draft.writer);
   return seq;
@@ -193,12 +238,12 @@ PyObject* get_array(PyObject* self, void*) {
   return guarded([&] {
     DraftObject& draft = as_draft(self);
     if (draft.only_array) return nb::borrow(draft.only_array);
-    if (!draft.lease || as_layout(draft.layout).is_dict) return call_hook(self, "_only_array");
-    if (!draft.on_host || !as_layout(draft.layout).is_one_numpy_array()) {
+    if (!draft.lease || as_layout(draft.layout).is_named) return call_hook(self, "_only_array");
+    if (!draft.on_host || !as_python_layout(draft.layout).is_one_numpy_array) {
       return only_view(draft.lease, draft.layout, draft.writer);
     }
     nb::object array =
-        numpy_view(as_lease(draft.lease), as_layout(draft.layout).arrays[0], draft.writer);
+        numpy_view(as_lease(draft.lease), as_python_layout(draft.layout), draft.writer);
     draft.only_array = Py_NewRef(array.ptr());
     return array;
   });
@@ -282,35 +327,33 @@ PyMemberDef members[] = {
 
 }  // namespace
 
-nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed,
-                     bool protect) {
-  const Slot slot = claimed.slot;
-  // Taken first: allocating can run the collector, and so another thread's close().
-  nb::object region = nb::borrow(static_cast<PyObject*>(slot.block->owner));
-  DraftObject* draft;
-  Lease* lease;
-  nb::object object;
-  try {
-    object = allocate(reinterpret_cast<PyTypeObject*>(writer.draft_type), draft);
-    draft->lease = new_lease(lease).release().ptr();
-  } catch (const std::exception&) {
-    writer.core->abandon_draft();
-    writer.core->release(slot);
-    throw;
-  }
-  lease->data = slot.data();
-  lease->region = region.release().ptr();
-  lease->context = writer.context;
-  lease->slot = slot;
-  lease->lender = Py_NewRef(writer.core_object);
-  lease->give_back = release_when_idle;
-  draft->writer = reinterpret_cast<WriterObject*>(Py_NewRef(&writer.ob_base));
-  draft->layout = Py_NewRef(layout.ptr());
-  draft->device = Py_NewRef(writer.device);
-  draft->claimed = claimed;
-  draft->on_host = !writer.context;
-  draft->is_protected = protect && !writer.drafts_only;  // Those copy every frame out.
-  return object;
+PyObject* loan_draft(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
+  return guarded([&] {
+    static constexpr Signature<5> signature{
+        "loan", {"shape", "dtype", "timeout", "stream", "protect"}, 1, 2};
+    const auto [shape, dtype, timeout, stream, protect] = signature.parse(args, given, keywords);
+    WriterObject& writer = as_writer(self);
+    DraftObject* draft;
+    Lease* lease;
+    nb::object object = allocate(reinterpret_cast<PyTypeObject*>(writer.draft_type), draft);
+    nb::object lease_object = new_lease(lease);
+    draft->layout = layout_to_loan(writer, shape, dtype).release().ptr();
+    draft->device = Py_NewRef(writer.device);
+    draft->on_host = !writer.context;
+    // A draft type of its own copies every frame out.
+    draft->is_protected = (protect == Py_None || nb::bool_(nb::handle(protect))) && !writer.drafts_only;
+    draft->loan = loan_slot(writer, as_layout(draft->layout), timeout);
+    draft->writer = reinterpret_cast<WriterObject*>(Py_NewRef(self));
+    draft->lease = lease_object.release().ptr();
+    lease->slot = draft->loan.slot;
+    lease->data = lease->slot.data();
+    lease->region = lease->slot.block->region.get();
+    lease->context = writer.context;
+    lease->lender = Py_NewRef(writer.core_object);
+    lease->give_back = release_when_idle;
+    if (stream != Py_None) call_hook(object, "_use_on", nb::handle(stream));
+    return object;
+  });
 }
 
 void bind_draft(nb::module_& module) {

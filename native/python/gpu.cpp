@@ -1,9 +1,10 @@
 // The core's CUDA helpers, for the Python that allocates and copies.
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <list>
 
-#include "cuda/contexts.h"
+#include "cuda/freeing.h"
 #include "cuda/driver.h"
 #include "cuda/fence.h"
 #include "python/support.h"
@@ -12,6 +13,18 @@ namespace framelane {
 namespace {
 
 thread_local std::list<InContext> entered;
+
+PyObject* gpu_finder = nullptr;
+
+// An object for each GPU, made on first use. They are never freed.
+template <class Make>
+PyObject* cached(std::vector<PyObject*>& objects, const Gpu& gpu, Make make) {
+  const size_t index = gpu.ordinal;
+  if (index < objects.size() && objects[index]) return objects[index];
+  PyObject* const made = make().release().ptr();
+  objects.resize(std::max(objects.size(), index + 1));
+  return objects[index] = made;
+}
 
 // Returns the driver's status. Only success pairs with leave_context().
 int enter_context(uintptr_t context) {
@@ -43,21 +56,44 @@ int upload_rows(const std::vector<uint64_t>& to, const std::vector<uint64_t>& fr
 
 }  // namespace
 
+const Gpu* gpu_at(int ordinal) { return ordinal < 0 ? nullptr : &Gpu::by_ordinal(ordinal); }
+
+nb::object gpu_object(const Gpu* gpu) {
+  static auto& objects = *new std::vector<PyObject*>;
+  if (!gpu) return nb::none();
+  return nb::borrow(cached(objects, *gpu, [&] { return call(gpu_finder, gpu->ordinal); }));
+}
+
+PyObject* device_object(const Gpu* gpu) {
+  static PyObject* const host = PyUnicode_InternFromString("cpu");
+  static auto& objects = *new std::vector<PyObject*>;
+  return gpu ? cached(objects, *gpu, [&] { return as_text(gpu->name()); }) : host;
+}
+
 void bind_gpu(nb::module_& module) {
   module.def("enter_context", enter_context);
   module.def("leave_context", [] { entered.pop_back(); });
-  module.def("add_lasting_context", [](uintptr_t context) {
-    GpuFence::can_watch();  // Asked now, so that a fork knows that CUDA was its parent's.
-    add_lasting_context(reinterpret_cast<void*>(context));
+  module.def("open_gpu", [](int ordinal) {
+    const Gpu* gpu;
+    without_gil([&] { gpu = &Gpu::by_ordinal(ordinal); });
+    return nb::make_tuple(reinterpret_cast<uintptr_t>(gpu->context), nb::bytes(gpu->uuid.data(), gpu->uuid.size()));
   });
-  module.def("has_faulted",
-             [](uintptr_t context) { return has_faulted(reinterpret_cast<void*>(context)); });
+  module.def("ordinal_of", [](const nb::bytes& bytes) {
+    GpuUuid uuid{};
+    std::memcpy(uuid.data(), bytes.c_str(), std::min(bytes.size(), uuid.size()));
+    int ordinal;
+    without_gil([&] { ordinal = Gpu::by_uuid(uuid).ordinal; });
+    return ordinal;
+  });
+  module.def("describe_uuid", [](int ordinal) { return format_uuid(Gpu::uuid_of(ordinal)); });
+  module.def("find_gpus_with", [](nb::handle function) { gpu_finder = Py_NewRef(function.ptr()); });
+  module.def("gpu_error", [](int status) { return exception_for(gpu_error(status)); });
+  module.def("explain_fault", explain_fault);
   module.def("wait_for_context", [](uintptr_t context) {
     without_gil([&] { drain({{reinterpret_cast<void*>(context), nullptr}}); });
   });
   module.def("upload_rows", upload_rows);
-  module.def("wait_for_fences", [] { without_gil(GpuFence::wait_for_earlier); });
-  module.def("stop_gpu_watcher", &GpuFence::stop_watching);
+  module.def("leave_the_driver", [] { without_gil(leave_the_driver); });
   // Lets tests take the path of a driver from before CUDA 12.5.
   module.def("forget_context_events", [] {
     driver().record_context.forget();

@@ -1,5 +1,7 @@
 #include "python/lease.h"
 
+#include <nanobind/stl/shared_ptr.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -23,9 +25,9 @@ void lease_dealloc(PyObject* self) {
   } catch (const std::exception&) {
     // Nothing proves that the slot is unused, so it stays taken.
   }
+  lease.hold.~Hold();
   delete lease.users;
   Py_XDECREF(reinterpret_cast<PyObject*>(lease.whole));
-  Py_XDECREF(lease.region);
   Py_XDECREF(lease.lender);
   free_instance(self);
 }
@@ -47,9 +49,15 @@ void keep_owner(Lease& lease, GpuStream stream, nb::handle owner) {
   users.owners.swap(kept);  // Finalizers run only once the list is whole.
 }
 
+// Calls `action`, now or on another thread, once the GPU has finished with the bytes.
+void when_gpu_is_done(Lease& lease, std::function<void(bool succeeded)> action) {
+  GpuFence fence(lease.pending_work());
+  fence.pending() ? std::move(fence).then(std::move(action)) : action(true);
+}
+
 // The memory is unmapped only behind earlier fences.
 void make_fence(Lease& lease) {
-  when_gpu_is_done(lease, [](bool) {});
+  if (lease.users) when_gpu_is_done(lease, [](bool) {});
 }
 
 void free_scratch(Lease& lease) {
@@ -66,29 +74,48 @@ void free_scratch(Lease& lease) {
   when_gpu_is_done(lease, [free_on, own_stream](bool) { free_on(own_stream); });
 }
 
-nb::object lend(nb::handle region, uintptr_t address) {
-  const auto context = nb::cast<uintptr_t>(region.attr("context"));
+// `keep` lives as long as the lease does.
+nb::object lend(Region& region, uintptr_t address, nb::handle keep) {
   Lease* lease;
   nb::object object = new_lease(lease);
   lease->data = static_cast<uint8_t*>(as_pointer(address));
-  lease->region = Py_NewRef(region.ptr());
-  lease->context = as_pointer(context);
+  lease->hold.region = region.shared_from_this();
+  lease->region = &region;
+  lease->context = context_of(region.gpu);
+  lease->lender = Py_NewRef(keep.ptr());
   lease->give_back = make_fence;
   return object;
 }
 
 nb::object lend_part(nb::handle whole, uintptr_t address, nb::handle keep) {
-  nb::object part = lend(as_lease(whole).region, address);
+  nb::object part = lend(*as_lease(whole).region, address, keep);
   as_lease(part).whole = &as_lease(whole.inc_ref());
-  as_lease(part).lender = Py_NewRef(keep.ptr());
   return part;
 }
 
-nb::object lend_scratch(nb::handle region, uintptr_t address, const nb::int_& own_stream) {
-  nb::object lease = lend(region, address);
-  as_lease(lease).lender = Py_NewRef(own_stream.ptr());
+nb::object lend_foreign(uintptr_t address, size_t size, int ordinal, nb::handle keep) {
+  const auto region =
+      std::make_shared<Region>(static_cast<uint8_t*>(as_pointer(address)), size, gpu_at(ordinal));
+  return lend(*region, address, keep);
+}
+
+nb::object lend_scratch(uintptr_t address, size_t size, int ordinal, const nb::int_& own_stream) {
+  nb::object lease = lend_foreign(address, size, ordinal, own_stream);
   as_lease(lease).give_back = free_scratch;
   return lease;
+}
+
+nb::object lend_private(size_t size) {
+  const auto region = allocate_private(size);
+  return lend(*region, reinterpret_cast<uintptr_t>(region->address), nb::none());
+}
+
+PyObject* get_region(PyObject* self, void*) {
+  return guarded([&] { return nb::cast(as_lease(self).region->shared_from_this()); });
+}
+
+PyObject* get_gpu(PyObject* self, void*) {
+  return guarded([&] { return gpu_object(as_lease(self).region->gpu); });
 }
 
 GpuStream stream_at(uintptr_t context, uintptr_t handle) {
@@ -122,7 +149,8 @@ bool follow_users(nb::handle object, uintptr_t handle, bool is_named) {
 
 nb::object new_lease(Lease*& lease) {
   nb::object object = allocate(lease_type, lease);
-  lease->forks_begun = forks_begun;
+  new (&lease->hold) Hold;
+  lease->forks_begun = forks_begun.load(std::memory_order_relaxed);
   return object;
 }
 
@@ -131,7 +159,8 @@ Lease& as_lease(nb::handle object) {
   return *reinterpret_cast<Lease*>(object.ptr());
 }
 
-void make_edits_private(Lease& lease, EditableMapping& editable, size_t size, int64_t time_ns) {
+void make_edits_private(Lease& lease, size_t size, int64_t time_ns) {
+  EditableMapping& editable = *lease.region->editable;
   if (uint8_t* view = editable.open_view(lease.data, time_ns)) {
     lease.data = view;
     lease.editable = &editable;
@@ -160,13 +189,18 @@ void order_or_wait(const GpuWork& earlier, const GpuWork& later) {
 void bind_lease(nb::module_& module) {
   static PyMemberDef members[] = {
       {"address", T_ULONG, offsetof(Lease, data), READONLY, nullptr},
-      {"region", T_OBJECT, offsetof(Lease, region), READONLY, nullptr},
       {"is_sealed", T_BOOL, offsetof(Lease, is_sealed), READONLY, nullptr},
       {}};
-  PyType_Slot slots[] = {slot(Py_tp_dealloc, lease_dealloc), {Py_tp_members, members}, {}};
+  static PyGetSetDef properties[] = {{"region", get_region, nullptr, nullptr, nullptr},
+                                     {"gpu", get_gpu, nullptr, nullptr, nullptr},
+                                     {}};
+  PyType_Slot slots[] = {
+      slot(Py_tp_dealloc, lease_dealloc), {Py_tp_members, members}, {Py_tp_getset, properties}, {}};
   lease_type = add_type(module, "framelane._native.Lease", sizeof(Lease), slots);
 
-  module.def("lend", lend);
+  module.def("lend", lend, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("lend_foreign", lend_foreign);
+  module.def("lend_private", lend_private);
   module.def("lend_part", lend_part);
   module.def("lend_scratch", lend_scratch);
   module.def("name_stream", name_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

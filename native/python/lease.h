@@ -3,10 +3,9 @@
 
 #include <vector>
 
-#include "os/editable_mapping.h"
 #include "cuda/fence.h"
-#include "python/slots.h"
-#include "os/thread.h"
+#include "lane/pool.h"
+#include "lane/reader.h"
 #include "python/support.h"
 
 namespace framelane {
@@ -19,10 +18,10 @@ struct GpuUsers {
 struct Lease {
   PyObject ob_base;
   uint8_t* data;
-  PyObject* region;  // Keeps `data` mapped.
-  void* context;     // Null on the host.
-  GpuUsers* users;   // Null until a GPU may have touched the bytes.
-  Lease* whole;      // For a part of a Memory, the lease whose `users` count for all parts.
+  Region* region;   // `hold` or `slot` keeps it.
+  void* context;    // Null on the host.
+  GpuUsers* users;  // Null until a GPU may have touched the bytes.
+  Lease* whole;     // For a part of a Memory, the lease whose `users` count for all parts.
   // Where `data` lies in a finished host frame. At most one is set.
   EditableMapping* editable;
   void* private_copy;
@@ -34,34 +33,27 @@ struct Lease {
   void (*give_back)(Lease&);
   PyObject* lender;  // The rest is for `give_back`.
   Slot slot;
-  uint32_t mark;
+  Hold hold;
   int64_t traced_seq;  // 0 unless a profile saw the frame being taken.
 
   // Whether a fork may have views of these bytes. GPU memory does not survive one.
   bool is_forked() const { return !context && forks_begun != framelane::forks_begun; }
+  // What the GPU may still be doing with the bytes.
+  GpuWork pending_work() const {
+    return users && users->use.needs_fence() ? users->use.work() : GpuWork{};
+  }
 };
 
 nb::object new_lease(Lease*& lease);
 Lease& as_lease(nb::handle object);
 
 // Moves `data`, whose `size` bytes are finished, to where in-place edits stay private.
-void make_edits_private(Lease& lease, EditableMapping& editable, size_t size, int64_t time_ns);
+void make_edits_private(Lease& lease, size_t size, int64_t time_ns);
 
 GpuUse& gpu_use(Lease& lease);
 // A DLPack consumer on `stream` follows the earlier ones, and is waited for in turn.
 void add_consumer(Lease& lease, void* stream);
 // Like order(), but where the GPU cannot be told to wait, this thread does.
 void order_or_wait(const GpuWork& earlier, const GpuWork& later);
-
-// Calls `action(succeeded)`, now or on another thread, once the GPU has finished with the bytes.
-template <class Action>
-void when_gpu_is_done(Lease& lease, Action action) {
-  if (lease.users && lease.users->use.needs_fence()) {
-    if (GpuFence fence(lease.users->use.work()); fence.pending()) {
-      return std::move(fence).then(std::move(action));
-    }
-  }
-  action(true);
-}
 
 }  // namespace framelane

@@ -1,100 +1,94 @@
-#include <linux/memfd.h>
-#include <sys/syscall.h>
-
-#include "os/copy.h"
-#include "os/editable_mapping.h"
-#include "python/writer_core.h"
+// The module, and what turns the core's errors and waits into Python's.
+#include "lane/writer.h"
 #include "python/support.h"
+#include "transport/channel.h"
 
-namespace nb = nanobind;
-using namespace framelane;
-
+namespace framelane {
 namespace {
 
-void translate_system_error(const std::exception_ptr& thrown, void*) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
+// By ErrorKind. They are never freed.
+std::array<PyObject*, size_t(ErrorKind::kSystem) + 1> error_types;
+
+void load_error_types() {
+  const nb::module_ errors = nb::module_::import_("framelane.errors");
+  error_types.fill(PyExc_OSError);
+  error_types[size_t(ErrorKind::kInvalid)] = PyExc_ValueError;
+  size_t kind = size_t(ErrorKind::kTimeout);
+  for (const char* name : {"Timeout", "EndOfStream", "PeerDied", "Closed", "NameInUse",
+                           "AccessDenied", "LimitExceeded", "DeviceError", "ProtocolError"}) {
+    error_types[kind++] = nb::getattr(errors, name).release().ptr();
   }
 }
 
-// A Python built against an old libc, as conda's are, has no os.memfd_create.
-int create_sealable_file(const char* name) {
-  const long fd = syscall(SYS_memfd_create, name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  return checked(static_cast<int>(fd), "memfd_create");
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    set_error(exception_for(error));
+  } catch (const HungUp&) {
+    PyErr_SetString(PyExc_EOFError, "the peer has hung up");
+  }
 }
 
-void copy(uintptr_t to, uintptr_t from, size_t size) {
-  const auto run = [&] {
-    copy_frame(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), size);
-  };
-  size < kLongCopy ? run() : without_gil(run);
-}
+struct PythonCaller final : Caller {
+  void run_slowly(const std::function<void()>& work) override { without_gil(std::cref(work)); }
 
-// Touching every page of a large block takes a while.
-void init_mapping(Mapping* self, int fd, size_t size, uint64_t offset, bool writable,
-                  bool populate) {
-  without_gil([&] { new (self) Mapping(fd, size, offset, writable, populate); });
-}
+  void check_interrupt() override {
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+  }
+
+  // The young generations come first, since they cost least.
+  bool collect_garbage(int generation) override {
+    if (generation < 3) call(nb::module_::import_("gc").attr("collect"), generation);
+    return generation < 3;
+  }
+} caller;
 
 }  // namespace
 
+Caller& python_caller() { return caller; }
+
+int64_t seconds_to_ns(PyObject* timeout) {
+  const double seconds = PyFloat_AsDouble(timeout);
+  if (seconds == -1 && PyErr_Occurred()) {
+    raise(PyExc_TypeError, "timeout must be a number of seconds, or None");
+  }
+  if (!(seconds >= 0)) raise(PyExc_ValueError, "timeout must be 0 or more seconds, or None");
+  return seconds < 1e9 ? static_cast<int64_t>(seconds * 1e9) : kForever;
+}
+
+nb::object as_text(std::string_view text) {
+  return owned(PyUnicode_DecodeUTF8(text.data(), text.size(), "backslashreplace"));
+}
+
+// Without memory for it, the MemoryError stands in.
+nb::object exception_for(const Error& error) try {
+  const nb::handle type = error_types[size_t(error.kind)];
+  const nb::object message = as_text(error.what());
+  return error.kind == ErrorKind::kSystem ? call(type, error.number, message) : call(type, message);
+} catch (const nb::python_error& failure) {
+  return nb::borrow(failure.value());
+}
+
+}  // namespace framelane
+
 NB_MODULE(_native, module) {
+  using namespace framelane;
   // Views may outlive the interpreter by design.
   nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate_system_error);
+  load_error_types();
+  nb::register_exception_translator(translate);
 
-  module.attr("LAYOUT_VERSION") = kLayoutVersion;
-  module.attr("CONTROL_SIZE") = sizeof(Control);
-  module.attr("PAGE_SIZE") = sizeof(ReaderPage);
   module.attr("ALIGNMENT") = kSlotAlignment;
   module.attr("MAX_NOTE_SIZE") = kMaxNoteSize;
-  module.attr("MAX_DEPTH") = kMaxDepth;
+  module.attr("MAX_ARRAYS") = kMaxArrays;
+  module.attr("MAX_DIMENSIONS") = kMaxDimensions;
   module.attr("MAX_HELD") = kMaxHeld;
-  module.attr("MAX_DRAFTS") = kMaxDrafts;
-  module.attr("MAX_UNFINISHED") = WriterCore::kMaxUnfinished;
+  module.attr("MAX_NAME_LENGTH") = kMaxNameLength;
 
-  nb::class_<Mapping>(module, "Mapping")
-      .def("__init__", init_mapping)
-      .def(nb::init<const Mapping*>())
-      .def_prop_ro("address", [](const Mapping& self) {
-        return reinterpret_cast<uintptr_t>(self.as<void>());
-      });
-  nb::class_<EditableMapping>(module, "EditableMapping")
-      .def(
-          "__init__",
-          [](EditableMapping* self, int fd, size_t size, uint64_t offset, const Mapping& shared) {
-            new (self) EditableMapping(fd, size, offset, shared.as<uint8_t>());
-          },
-          nb::keep_alive<1, 5>())
-      .def("shared_address_of", [](const EditableMapping& self, uintptr_t address) {
-        return reinterpret_cast<uintptr_t>(
-            self.shared_address_of(reinterpret_cast<uint8_t*>(address)));
-      });
-  nb::class_<ReadOnlyNotice>(module, "ReadOnlyNotice")
-      .def(
-          "__init__",
-          [](ReadOnlyNotice* self, const Mapping& mapping, size_t size) {
-            new (self) ReadOnlyNotice(mapping.as<uint8_t>(), size);
-          },
-          nb::keep_alive<1, 2>());
-  nb::class_<Waiter::Ticket>(module, "Ticket").def_ro("fd", &Waiter::Ticket::fd);
-  module.def("create_sealable_file", create_sealable_file);
-  module.def("copy", copy);
-
-  bind_arrays(module);
-  bind_bar(module);
-  bind_dlpack(module);
-  bind_frame(module);
-  bind_draft(module);
-  bind_gpu(module);
-  bind_lease(module);
-  bind_reader(module);
-  bind_inbox_set(module);
-  bind_pc_samples(module);
-  bind_trace(module);
-  bind_view(module);
-  bind_writer(module);
+  for (const auto bind : {bind_arrays, bind_callbacks, bind_cores, bind_dlpack, bind_draft, bind_gpu,
+                          bind_lease, bind_memory, bind_pc_samples, bind_reader, bind_sampler,
+                          bind_trace, bind_transport, bind_view, bind_writer}) {
+    bind(module);
+  }
 }

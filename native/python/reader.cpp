@@ -1,243 +1,119 @@
-// The per-frame half of framelane.Reader.
-#include "python/frame.h"
-#include "python/inbox.h"
-#include "python/wait.h"
+// A frame from Reader.read to Frame.release.
+#include "python/reader.h"
+
+#include <nanobind/stl/shared_ptr.h>
+
+#include "profile/trace.h"
+#include "python/arrays.h"
 
 namespace framelane {
 namespace {
 
-struct ReaderObject {
+struct FrameObject {
   PyObject ob_base;
-  PyObject* inbox;
-  PyObject* frame_type;
+  PyObject* lease;  // Null once released.
+  PyObject* layout;
+  PyObject* encoded_meta;  // Null without meta.
+  PyObject* device;
+  bool on_host;
+  bool is_monotonic;  // Its timestamp is a time on our monotonic clock.
+  uint64_t seq, epoch, dropped;
+  int64_t timestamp_ns, published_ns;
 };
 
-// So many lost races in a row mean a broken writer. Sleeping then keeps the timeout in force.
-constexpr int kMaxRetries = 1000;
+PyTypeObject* reader_type;
 
-// A fault keeps its frame in this count for good, and is probably an in-place write to it.
-std::atomic<uint32_t> gpu_frames_in_use{0};
-std::atomic<bool> gpu_frame_faulted{false};
-
-void unmark_when_idle(Lease& lease) {
-  Attachment& attachment = *nb::inst_ptr<Attachment>(lease.lender);
-  --*attachment.held;
+// The end of a frame's last view.
+void release_when_idle(Lease& lease) {
   if (lease.traced_seq != 0) {
-    trace::record(trace::kReleased, attachment.label.ptr(),
-                  {int64_t(attachment.epoch), lease.traced_seq, now_ns(), 0, 0});
+    trace::record(trace::kReleased, lease.lender,
+                  {int64_t(lease.hold.connection->epoch), lease.traced_seq, now_ns(), 0, 0});
   }
-  if (lease.is_forked()) attachment.core->leave_to_fork(lease.mark);
-  if (!lease.users && !lease.context) return attachment.core->unmark(lease.mark);
-  when_gpu_is_done(lease, [core = attachment.core, waiter = attachment.waiter, mark = lease.mark,
-                           on_gpu = lease.context != nullptr](bool succeeded) {
-    if (on_gpu && succeeded) --gpu_frames_in_use;
-    if (on_gpu && !succeeded) gpu_frame_faulted = true;
-    core->unmark(mark);
-    waiter->nudge();
-  });
+  if (lease.hold.has_slot()) return lease.hold.release(lease.pending_work());
+  // A copy that the GPU may still read.
+  if (GpuFence fence(lease.pending_work()); fence.pending()) {
+    std::move(fence).then([region = lease.hold.region](bool) {});
+  }
 }
 
-// One attempt to turn the next record into a Frame. Whatever goes wrong, the cursor moves only
-// once the frame is whole, so nothing is consumed.
-class Taking {
- public:
-  enum class Outcome { kTaken, kRetry, kStalled };
+void learn_layout(ReaderObject& reader, const Layout& layout, nb::object& known) {
+  const nb::bytes encoded(layout.encoded.data(), layout.encoded.size());
+  known = call_hook(&reader.ob_base, "_decode_layout", encoded);
+  nb::cast<PythonLayout&>(known);
+  PyObject* const old = std::exchange(reader.layout, Py_NewRef(known.ptr()));
+  reader.layout_id = layout.id;
+  Py_XDECREF(old);
+}
 
-  Taking(ReaderObject& reader, nb::handle attachment)
-      : reader_(reader), handle_(attachment), attachment_(*nb::inst_ptr<Attachment>(attachment)) {}
-
-  Outcome run(PyObject* stream, nb::object& result) {
-    try {
-      return take(stream, result);
-    } catch (const nb::python_error& error) {
-      // What a reader sees after losing its seat may be anything, and is nobody's fault.
-      if (error.matches(PyExc_Exception) && attachment_.core->is_revoked()) return Outcome::kRetry;
-      throw;
-    }
+void describe(FrameObject& object, Lease& lease, const Frame& frame) {
+  lease.data = lease.hold.data;
+  lease.region = lease.hold.region.get();
+  lease.context = context_of(lease.region->gpu);
+  lease.is_frame = true;
+  lease.give_back = release_when_idle;
+  if (lease.region->editable) make_edits_private(lease, frame.size, frame.published_ns);
+  if (const std::string_view meta = frame.meta(); !meta.empty()) {
+    object.encoded_meta = owned(PyBytes_FromStringAndSize(meta.data(), meta.size())).release().ptr();
   }
+  object.device = Py_NewRef(device_object(lease.region->gpu));
+  object.on_host = !lease.context;
+  object.seq = frame.seq;
+  object.epoch = lease.hold.connection->epoch;
+  object.dropped = frame.dropped;
+  object.timestamp_ns = frame.timestamp_ns;
+  object.published_ns = frame.published_ns;
+  object.is_monotonic = frame.record.flags & kMonotonicTimestamp;
+}
 
- private:
-  Outcome take(PyObject* stream, nb::object& result) {
-    ReaderCore& core = *attachment_.core;
-    ReaderSide& side = core.side();
-    if (*attachment_.held >= side.max_held()) {
-      hook("_make_room");  // It raises unless the collector has freed a frame.
-      return Outcome::kRetry;
-    }
-    if (!attachment_.on_host && gpu_frame_faulted) raise(hook("_gpu_faulted"));
-    const uint64_t cursor = side.cursor();
-
-    // Allocation can run the collector and so other threads, which must not find a half-set mark.
-    FrameObject* frame;
-    result = allocate(reinterpret_cast<PyTypeObject*>(reader_.frame_type), frame);
-    Lease* lease;
-    frame->lease = new_lease(lease).release().ptr();
-    if (attachment_.detached || side.cursor() != cursor) return Outcome::kRetry;
-
-    lease->mark = side.free_mark();
-    if (lease->mark == ReaderSide::kNoMark) return Outcome::kStalled;
-    if (!side.mark_next(lease->mark, attachment_.layout_id, record_)) {
-      core.unmarked();
-      return Outcome::kRetry;
-    }
-    ++*attachment_.held;
-    lease->lender = Py_NewRef(handle_.ptr());
-    lease->give_back = unmark_when_idle;
-
-    if (!read_notes(*frame) || !locate_arrays(*frame, *lease)) return Outcome::kStalled;
-    frame->device = Py_NewRef(attachment_.device.ptr());
-    frame->on_host = attachment_.on_host;
-    const uint64_t skipped = side.received() == 0 ? 0 : record_.skipped - attachment_.skipped;
-    frame->seq = record_.seq + record_.skipped;
-    frame->epoch = attachment_.epoch;
-    frame->dropped = record_.seq - cursor - 1 + skipped;
-    frame->timestamp_ns = record_.timestamp_ns;
-    frame->published_ns = record_.published_ns;
-    frame->is_monotonic = record_.flags & kMonotonicTimestamp;
-    if (attachment_.moves_frames) result = hook("_move", result, handle_);
-    if (stream != Py_None) call_hook(result, "_use_on", nb::handle(stream));
-
-    // Python code may have run above, and with it another thread's read() or close().
-    if (attachment_.detached || side.cursor() != cursor) return Outcome::kRetry;
-    if (core.is_revoked()) return Outcome::kRetry;
-    frame = reinterpret_cast<FrameObject*>(result.ptr());  // Its times are on our clock.
-    core.note_latency(frame->published_ns);
-    core.advance(record_.seq);
-    attachment_.skipped = record_.skipped;
-    attachment_.skipped_since += skipped;
-    if (trace::is_on && !attachment_.moves_frames) lease->traced_seq = int64_t(frame->seq);
-    return Outcome::kTaken;
-  }
-
-  template <class... Arguments>
-  nb::object hook(const char* name, const Arguments&... arguments) const {
-    return call_hook(&reader_.ob_base, name, arguments...);
-  }
-
-  [[noreturn]] void reject(const char* reason) const { raise(hook("_reject", reason)); }
-
-  // Null when the block has not arrived yet. The result holds until Python code runs.
-  const MappedBlock* find_block(uint32_t id) const {
-    auto found = attachment_.blocks.find(id);
-    if (found == attachment_.blocks.end()) {
-      hook("_map_block", handle_, id);
-      found = attachment_.blocks.find(id);
-    }
-    return found == attachment_.blocks.end() ? nullptr : &found->second;
-  }
-
-  uint8_t* within(const MappedBlock& block, uint64_t offset, uint64_t size, bool on_host) const {
-    if ((block.context == nullptr) != on_host || offset > block.size ||
-        size > block.size - offset) {
-      reject("a frame lies outside its block");
-    }
-    return block.data + offset;
-  }
-
-  bool read_notes(FrameObject& frame) {
-    const bool known = attachment_.layout_id != 0 && record_.layout_id == attachment_.layout_id;
-    if (known) frame.layout = Py_NewRef(attachment_.layout.ptr());
-    if (known && record_.meta_size == 0) return true;
-
-    if (record_.layout_size > kMaxNoteSize || record_.meta_size > kMaxNoteSize) {
-      reject("a frame's notes are over the limit");
-    }
-    const uint64_t size = uint64_t{record_.layout_size} + record_.meta_size;
-    const uint8_t* notes = record_.notes;
-    if (record_.notes_block != 0) {
-      const MappedBlock* block = find_block(record_.notes_block);
-      if (!block) return false;
-      notes = within(*block, record_.notes_offset, size, true);
-    } else if (size > kInlineNotes) {
-      reject("a frame's notes overflow its record");
-    }
-    const auto copy_of = [&](uint64_t offset, uint64_t count) {
-      return owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(notes) + offset, count));
-    };
-    if (record_.meta_size != 0) {
-      frame.encoded_meta = copy_of(record_.layout_size, record_.meta_size).release().ptr();
-    }
-    if (known) return true;
-    const nb::object encoded = copy_of(0, record_.layout_size);
-    const nb::object layout = hook("_decode_layout", encoded);
-    nb::cast<Layout&>(layout);
-    frame.layout = Py_NewRef(layout.ptr());
-    attachment_.layout = layout;
-    attachment_.layout_id = record_.layout_id;
-    return true;
-  }
-
-  bool locate_arrays(const FrameObject& frame, Lease& lease) const {
-    if (record_.block == 0) reject("a frame lies in no block");
-    if (record_.offset % kSlotAlignment != 0) reject("a frame is misaligned");
-    const MappedBlock* block = find_block(record_.block);
-    if (!block) return false;
-    const uint64_t size = as_layout(frame.layout).size;
-    lease.data = within(*block, record_.offset, size, attachment_.on_host);
-    lease.region = Py_NewRef(block->region.ptr());
-    lease.is_frame = true;
-    lease.context = block->context;
-    if (lease.context) ++gpu_frames_in_use;
-    if (block->editable) make_edits_private(lease, *block->editable, size, record_.published_ns);
-    return true;
-  }
-
-  ReaderObject& reader_;
-  nb::handle handle_;
-  Attachment& attachment_;
-  Record record_;
-};
-
-nb::object traced(Inbox& inbox, nb::object taken) {
-  if (const int64_t asked_ns = std::exchange(inbox.asked_ns, 0)) {
+nb::object traced(ReaderObject& reader, nb::object taken) {
+  if (const int64_t asked_ns = std::exchange(reader.asked_ns, 0)) {
     const auto& frame = *reinterpret_cast<FrameObject*>(taken.ptr());
     trace::record(
-        trace::kTaken, inbox.label.ptr(),
+        trace::kTaken, reader.label,
         {int64_t(frame.epoch), int64_t(frame.seq), asked_ns, frame.published_ns, now_ns()});
   }
   return taken;
 }
 
+// Whatever goes wrong, the cursor moves only once the Frame is whole, so nothing is consumed.
 nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
-  auto& reader = *reinterpret_cast<ReaderObject*>(self);
-  if (!reader.inbox) raise(PyExc_ValueError, "Reader.__init__ has not run");
-  Inbox& inbox = *nb::inst_ptr<Inbox>(reader.inbox);
-  Waiter& waiter = *inbox.waiter;
-  Wait wait(waiter, timeout);
-  for (int retries = 0;;) {
-    inbox.note_asking();
-    const uint64_t nudges = waiter.nudges();
-    const nb::object keep_attachment = inbox.attachment;
-    Attachment* attachment = inbox.current();
-    ReaderSide* side = attachment ? &attachment->core->side() : nullptr;
-    // The end is noted before the queue is checked, or a last frame could slip between the two.
-    const bool ended = attachment ? attachment->has_ended() : inbox.stopped;
-    const bool has_frame = side && attachment->core->has_frame();
-    if (has_frame) {
-      nb::object frame;
-      const auto outcome = Taking(reader, keep_attachment).run(stream, frame);
-      if (outcome == Taking::Outcome::kTaken) {
-        wait.succeeded();
-        return traced(inbox, std::move(frame));
-      }
-      if (outcome == Taking::Outcome::kRetry && ++retries < kMaxRetries) continue;
-    } else if (ended) {
-      call_hook(self, "_drained", keep_attachment);  // Raises, or awaits the next writer.
-      continue;
-    } else if (inbox.fetches) {
-      nb::object frame = call_hook(self, "_fetch", nb::handle(stream));
-      if (!frame.is_none()) return traced(inbox, std::move(frame));
-    }
-    const auto has_news = [&] {
-      return waiter.nudges() != nudges ||
-             (side && !has_frame && (side->has_frame() || side->state() != kOpen));
-    };
-    if (!wait.until(side ? side->nap() : nullptr, has_news)) {
+  ReaderObject& reader = as_reader(self);
+  Wait wait(python_caller(), as_timeout(timeout));
+  note_asking(reader);
+  if (reader.is_polled) {
+    return traced(reader, call_hook(self, "_poll", nb::handle(timeout), nb::handle(stream)));
+  }
+  for (;;) {
+    // These are made before the wait, and so while the writer is still at work.
+    FrameObject* object;
+    Lease* lease;
+    const nb::object original = allocate(reinterpret_cast<PyTypeObject*>(reader.frame_type), object);
+    const nb::object keep_lease = new_lease(lease);
+    nb::object layout = nb::borrow(reader.layout);
+    Frame frame(lease->hold, reader.layout_id);
+    if (!reader.core->next(frame, wait)) {
       // Polling ends here on most calls, and a C++ throw would triple its cost.
-      set_error(call_hook(self, "_timed_out", nb::handle(timeout)));
+      set_error(exception_for(reader.core->timed_out(wait.timeout_ns)));
       return {};
     }
-    retries = 0;
+    if (frame.layout) learn_layout(reader, *frame.layout, layout);
+    describe(*object, *lease, frame);
+    object->layout = layout.release().ptr();
+    object->lease = Py_NewRef(keep_lease.ptr());
+    const bool moves = reader.has_target && (lease->region->gpu != reader.target || reader.always_moves);
+    nb::object result = moves ? call_hook(self, "_move", original) : original;
+    if (!moves && lease->hold.has_slot() && lease->hold.connection->is_revocable()) {
+      nb::setattr(result, "_connection", nb::cast(lease->hold.connection));
+    }
+    if (stream != Py_None) call_hook(result, "_use_on", nb::handle(stream));
+    if (!reader.core->accept(frame)) continue;
+    if (!lease->hold.has_slot()) {
+      lease->hold.connection = nullptr;
+    } else if (trace::is_on && !moves) {
+      lease->lender = Py_NewRef(reader.label);
+      lease->traced_seq = int64_t(frame.seq);
+    }
+    return traced(reader, std::move(result));
   }
 }
 
@@ -253,8 +129,8 @@ PyObject* iterate(PyObject* self) {
   return guarded([&]() -> nb::object {
     try {
       return next_frame(self, Py_None, Py_None);
-    } catch (const nb::python_error& error) {
-      if (error.matches(nb::module_::import_("framelane.errors").attr("EndOfStream"))) return {};
+    } catch (const Error& error) {
+      if (error.kind == ErrorKind::kEndOfStream) return {};
       throw;
     }
   });
@@ -262,25 +138,30 @@ PyObject* iterate(PyObject* self) {
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   return guarded([&]() -> nb::object {
-    static constexpr Signature<2> signature{"_bind", {"inbox", "frame_type"}, 2, 2};
-    const auto [inbox, frame_type] = signature.parse(args, given, nullptr);
+    static constexpr Signature<4> signature{"_bind", {"core", "frame_type", "label", "target"}, 4, 4};
+    const auto [core, frame_type, label, target] = signature.parse(args, given, nullptr);
     auto& reader = *reinterpret_cast<ReaderObject*>(self);
-    if (reader.inbox) raise(PyExc_ValueError, "a reader cannot be opened twice");
-    nb::cast<Inbox&>(nb::handle(inbox));
-    reader.inbox = Py_NewRef(inbox);
+    if (reader.core) raise(PyExc_ValueError, "a reader cannot be opened twice");
+    reader.core = nb::cast<Reader*>(nb::handle(core));
+    reader.core_object = Py_NewRef(core);
     reader.frame_type = Py_NewRef(frame_type);
+    reader.label = Py_NewRef(label);
+    reader.has_target = target != Py_None;
+    if (reader.has_target) reader.target = gpu_at(nb::cast<int>(nb::handle(target)));
     return nb::none();
   });
 }
 
-void dealloc(PyObject* self) {
+void reader_dealloc(PyObject* self) {
   auto& reader = *reinterpret_cast<ReaderObject*>(self);
-  Py_XDECREF(reader.inbox);
-  Py_XDECREF(reader.frame_type);
+  if (reader.core) reader.core->close();
+  for (PyObject* member : {reader.core_object, reader.frame_type, reader.label, reader.layout}) {
+    Py_XDECREF(member);
+  }
   free_instance(self);
 }
 
-PyMethodDef methods[] = {
+PyMethodDef reader_methods[] = {
     {"read", as_method(read), METH_FASTCALL | METH_KEYWORDS,
      "read($self, timeout=None, *, stream=None)\n--\n\n"
      "Return the next frame, waiting at most `timeout` seconds.\n\n"
@@ -293,17 +174,164 @@ PyMethodDef methods[] = {
     {"_bind", as_method(bind), METH_FASTCALL, nullptr},
     {}};
 
+PyMemberDef reader_members[] = {
+    {"_core", T_OBJECT_EX, offsetof(ReaderObject, core_object), READONLY, nullptr},
+    {"_is_polled", T_BOOL, offsetof(ReaderObject, is_polled), 0, nullptr},
+    {"_always_moves", T_BOOL, offsetof(ReaderObject, always_moves), 0, nullptr},
+    {}};
+
+FrameObject& as_frame(PyObject* self) { return *reinterpret_cast<FrameObject*>(self); }
+
+void frame_dealloc(PyObject* self) {
+  FrameObject& frame = as_frame(self);
+  Py_XDECREF(frame.lease);
+  Py_XDECREF(frame.layout);
+  Py_XDECREF(frame.encoded_meta);
+  Py_XDECREF(frame.device);
+  free_instance(self);
+}
+
+PyObject* get_array(PyObject* self, void*) {
+  return guarded([&] {
+    FrameObject& frame = as_frame(self);
+    if (!frame.lease || as_layout(frame.layout).is_named) return call_hook(self, "_only_array");
+    if (!frame.on_host || !as_python_layout(frame.layout).is_one_numpy_array) {
+      return only_view(frame.lease, frame.layout, false);
+    }
+    return numpy_view(as_lease(frame.lease), as_python_layout(frame.layout), false);
+  });
+}
+
+PyObject* release(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
+  return guarded([&]() -> nb::object {
+    static constexpr Signature<1> signature{"release", {"stream"}, 0, 1};
+    const auto [stream] = signature.parse(args, given, keywords);
+    if (stream != Py_None && as_frame(self).lease) {
+      call_hook(self, "_use_on", nb::handle(stream));
+    }
+    Py_CLEAR(as_frame(self).lease);
+    return nb::none();
+  });
+}
+
+PyObject* exit(PyObject* self, PyObject* const*, Py_ssize_t) {
+  Py_CLEAR(as_frame(self).lease);
+  Py_RETURN_NONE;
+}
+
+// The same frame, with its arrays in other memory.
+PyObject* relocated(PyObject* self, PyObject* const* args, Py_ssize_t given) {
+  return guarded([&] {
+    static constexpr Signature<1> signature{"_relocated", {"lease"}, 1, 1};
+    const auto [lease] = signature.parse(args, given, nullptr);
+    const FrameObject& from = as_frame(self);
+    FrameObject* frame;
+    nb::object object = allocate(Py_TYPE(self), frame);
+    frame->lease = Py_NewRef(&as_lease(lease).ob_base);
+    frame->layout = Py_XNewRef(from.layout);
+    frame->encoded_meta = Py_XNewRef(from.encoded_meta);
+    frame->device = Py_NewRef(device_object(as_lease(lease).region->gpu));
+    frame->on_host = !as_lease(lease).context;
+    frame->is_monotonic = from.is_monotonic;
+    frame->seq = from.seq;
+    frame->epoch = from.epoch;
+    frame->dropped = from.dropped;
+    frame->timestamp_ns = from.timestamp_ns;
+    frame->published_ns = from.published_ns;
+    return object;
+  });
+}
+
+// A frame on the host that came by no slot. Its numbers are 0 until they are set.
+PyObject* around(PyObject* type, PyObject* const* args, Py_ssize_t given) {
+  return guarded([&] {
+    static constexpr Signature<2> signature{"_around", {"lease", "layout"}, 2, 2};
+    const auto [lease, layout] = signature.parse(args, given, nullptr);
+    nb::cast<PythonLayout&>(nb::handle(layout));
+    FrameObject* frame;
+    nb::object object = allocate(reinterpret_cast<PyTypeObject*>(type), frame);
+    frame->lease = Py_NewRef(&as_lease(lease).ob_base);
+    frame->layout = Py_NewRef(layout);
+    frame->device = Py_NewRef(device_object(nullptr));
+    frame->on_host = true;
+    return object;
+  });
+}
+
+PyObject* dlpack(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
+  const auto& frame = as_frame(self);
+  return dlpack_of(self, frame.lease, frame.layout, false, args, given, keywords);
+}
+
+PyObject* dlpack_device(PyObject* self, PyObject*) {
+  return dlpack_device_of(self, as_frame(self).lease);
+}
+
+PyMethodDef frame_methods[] = {
+    {"release", as_method(release), METH_FASTCALL | METH_KEYWORDS,
+     "release($self, stream=None)\n--\n\n"
+     "Let go of the frame. Views taken from it stay valid.\n\n"
+     "The slot returns to the writer when the last view has died and the work queued on the GPU\n"
+     "has finished. Naming a `stream` narrows that to its work. This call never waits for either."},
+    {"__dlpack__", as_method(dlpack), METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"__dlpack_device__", dlpack_device, METH_NOARGS, nullptr},
+    {"__enter__", return_self, METH_NOARGS, nullptr},
+    {"__exit__", as_method(exit), METH_FASTCALL, nullptr},
+    {"_around", as_method(around), METH_FASTCALL | METH_CLASS, nullptr},
+    {"_relocated", as_method(relocated), METH_FASTCALL, nullptr},
+    {}};
+
+PyGetSetDef frame_properties[] = {
+    {"array", get_array, nullptr,
+     "The frame's array, with no copy: read-only NumPy on the host, a View on a GPU.", nullptr},
+    {}};
+
+PyMemberDef frame_members[] = {
+    {"seq", T_ULONGLONG, offsetof(FrameObject, seq), READONLY, "The frame's number, from 1."},
+    {"epoch", T_ULONGLONG, offsetof(FrameObject, epoch), READONLY, "Changes with each new writer."},
+    {"dropped", T_ULONGLONG, offsetof(FrameObject, dropped), READONLY,
+     "How many frames were skipped since the previous read."},
+    {"timestamp_ns", T_LONGLONG, offsetof(FrameObject, timestamp_ns), READONLY,
+     "The writer's timestamp: by default time.monotonic_ns() at publishing."},
+    {"device", T_OBJECT, offsetof(FrameObject, device), READONLY, "\"cpu\" or \"cuda:N\"."},
+    {"_published_ns", T_LONGLONG, offsetof(FrameObject, published_ns), 0, nullptr},
+    {"_timestamp_ns", T_LONGLONG, offsetof(FrameObject, timestamp_ns), 0, nullptr},
+    {"_is_monotonic", T_BOOL, offsetof(FrameObject, is_monotonic), READONLY, nullptr},
+    {"_seq", T_ULONGLONG, offsetof(FrameObject, seq), 0, nullptr},
+    {"_epoch", T_ULONGLONG, offsetof(FrameObject, epoch), 0, nullptr},
+    {"_dropped", T_ULONGLONG, offsetof(FrameObject, dropped), 0, nullptr},
+    {"_lease", T_OBJECT, offsetof(FrameObject, lease), READONLY, nullptr},
+    {"_layout", T_OBJECT, offsetof(FrameObject, layout), READONLY, nullptr},
+    {"_encoded_meta", T_OBJECT, offsetof(FrameObject, encoded_meta), READONLY, nullptr},
+    {}};
+
 }  // namespace
 
+ReaderObject& as_reader(PyObject* object) {
+  if (!PyObject_TypeCheck(object, reader_type)) raise(PyExc_TypeError, "expected a Reader");
+  auto& reader = *reinterpret_cast<ReaderObject*>(object);
+  if (!reader.core) raise(PyExc_ValueError, "Reader.__init__ has not run");
+  return reader;
+}
+
+void note_asking(ReaderObject& reader) {
+  if (!trace::is_on || reader.asked_ns == 0) reader.asked_ns = trace::stamp();
+}
+
 void bind_reader(nb::module_& module) {
-  bind_inbox(module);
-  module.def("holds_gpu_frames", [] { return gpu_frames_in_use > 0; });
-  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
-                         slot(Py_tp_iter, PyObject_SelfIter),
-                         slot(Py_tp_iternext, iterate),
-                         {Py_tp_methods, methods},
-                         {}};
-  add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), slots);
+  PyType_Slot reader_slots[] = {slot(Py_tp_dealloc, reader_dealloc),
+                                slot(Py_tp_iter, PyObject_SelfIter),
+                                slot(Py_tp_iternext, iterate),
+                                {Py_tp_methods, reader_methods},
+                                {Py_tp_members, reader_members},
+                                {}};
+  reader_type = add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), reader_slots);
+  PyType_Slot frame_slots[] = {slot(Py_tp_dealloc, frame_dealloc),
+                               {Py_tp_methods, frame_methods},
+                               {Py_tp_getset, frame_properties},
+                               {Py_tp_members, frame_members},
+                               {}};
+  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots);
 }
 
 }  // namespace framelane

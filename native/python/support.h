@@ -1,8 +1,8 @@
 // Helpers for the types that are written against CPython directly.
 //
 // Calls made once per frame use CPython's own conventions, which cost a third of a binding
-// library's. Everything else is bound with nanobind. Python subclasses supply policy and messages
-// through the underscore methods that these types call.
+// library's. Everything else is bound with nanobind. What needs Python, such as encoding meta, is in
+// the underscore methods of the Python subclasses.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,25 +12,42 @@
 #include <array>
 #include <cstring>
 #include <exception>
-#include <system_error>
+
+#include "cuda/gpu.h"
+#include "os/waiter.h"
 
 namespace framelane {
 
 namespace nb = nanobind;
 
 void bind_arrays(nb::module_& module);
-void bind_bar(nb::module_& module);
+void bind_callbacks(nb::module_& module);
+void bind_cores(nb::module_& module);
 void bind_dlpack(nb::module_& module);
-void bind_frame(nb::module_& module);
+void bind_draft(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_lease(nb::module_& module);
-void bind_draft(nb::module_& module);
-void bind_reader(nb::module_& module);
-void bind_inbox_set(nb::module_& module);
+void bind_memory(nb::module_& module);
 void bind_pc_samples(nb::module_& module);
+void bind_reader(nb::module_& module);
+void bind_sampler(nb::module_& module);
 void bind_trace(nb::module_& module);
+void bind_transport(nb::module_& module);
 void bind_view(nb::module_& module);
 void bind_writer(nb::module_& module);
+
+// The Python exception that stands for `error`.
+nb::object exception_for(const Error& error);
+
+// Text that may hold a path, and so any bytes.
+nb::object as_text(std::string_view text);
+
+// An ordinal of -1 is the host.
+const Gpu* gpu_at(int ordinal);
+// The Python Gpu, or None.
+nb::object gpu_object(const Gpu* gpu);
+// "cpu" or "cuda:N". It is borrowed, and lasts.
+PyObject* device_object(const Gpu* gpu);
 
 [[noreturn]] inline void raise(PyObject* type, const char* message) {
   PyErr_SetString(type, message);
@@ -69,6 +86,8 @@ PyObject* guarded(Body body) {
     return body().release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
+  } catch (const Error& error) {
+    set_error(exception_for(error));
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {
@@ -112,6 +131,15 @@ nb::object call(nb::handle function, const Arguments&... arguments) {
 template <class... Arguments>
 nb::object call_hook(nb::handle self, const char* name, const Arguments&... arguments) {
   return call(nb::getattr(self, name), arguments...);
+}
+
+// Frees the GIL for slow work, answers Ctrl-C, and runs the collector.
+Caller& python_caller();
+
+// Of a number of seconds, or None.
+int64_t seconds_to_ns(PyObject* timeout);
+inline int64_t as_timeout(PyObject* timeout) {
+  return timeout == Py_None ? kForever : seconds_to_ns(timeout);
 }
 
 // Sorts the arguments of a METH_FASTCALL | METH_KEYWORDS call. Those not given are None.

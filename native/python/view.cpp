@@ -38,7 +38,7 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject*) {
     PyObject *lease, *layout;
     Py_ssize_t index;
     int writable;
-    if (!PyArg_ParseTuple(args, "OO!np:View", &lease, nb::type<Layout>().ptr(), &layout, &index,
+    if (!PyArg_ParseTuple(args, "OO!np:View", &lease, nb::type<PythonLayout>().ptr(), &layout, &index,
                           &writable)) {
       return {};
     }

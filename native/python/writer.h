@@ -1,7 +1,7 @@
 // The per-frame halves of framelane.Writer and framelane.Draft.
 #pragma once
 
-#include "python/writer_core.h"
+#include "lane/writer.h"
 #include "python/arrays.h"
 
 namespace framelane {
@@ -9,7 +9,7 @@ namespace framelane {
 struct WriterObject {
   PyObject ob_base;
   PyObject* core_object;
-  WriterCore* core;
+  Writer* core;
   PyObject* draft_type;
   PyObject* device;
   PyObject* on_drop;     // Ends the lane of a writer that nobody closed.
@@ -30,46 +30,37 @@ struct WriterObject {
   }
 };
 
-// A slot that WriterCore::claim granted. The times are 0 unless a profile runs.
-struct Claimed {
+WriterObject& as_writer(PyObject* self);
+nb::object checked_layout(nb::object layout);
+
+// A slot that the core has lent. The times are 0 unless a profile runs.
+struct Loan {
   Slot slot;
   int64_t asked_ns, drafted_ns;
 };
+
+Loan loan_slot(WriterObject& writer, const Layout& layout, PyObject* timeout);
 
 // What goes out with a frame's arrays, checked and encoded.
 struct Annotations {
   Annotations(WriterObject& writer, PyObject* meta, PyObject* timestamp_ns);
 
+  std::string_view meta() const {
+    if (!encoded_meta.is_valid()) return {};
+    return {PyBytes_AS_STRING(encoded_meta.ptr()), size_t(PyBytes_GET_SIZE(encoded_meta.ptr()))};
+  }
+
   nb::object encoded_meta;  // Empty without meta.
-  bool has_timestamp = false;
+  std::optional<int64_t> timestamp_ns;
   bool is_monotonic = true;
-  int64_t timestamp_ns = 0;
 };
 
-// Holds a record's notes. Making room for them may run Python code, and publishing runs none.
-class Publishing {
- public:
-  Publishing(WriterObject& writer, const Layout& layout, const Annotations& annotations);
-  Publishing(const Publishing&) = delete;
-  ~Publishing();
+// Writer::publish, and a profile's note of it. It runs no Python code.
+uint64_t publish_frame(WriterObject& writer, Outgoing& frame, const Annotations& annotations,
+                       const Loan& loan, Writer::Filled filled, const GpuWork& work,
+                       bool then_release);
 
-  // Readers see the frame once the work now queued on `work` is over. Returns its seq.
-  uint64_t publish(const Claimed& claimed, WriterCore::Filled filled, const GpuWork& work);
-
- private:
-  WriterObject& writer_;
-  const Layout& layout_;
-  const Annotations& annotations_;
-  Record record_;
-  Slot notes_;
-};
-
-// Waits for a slot: for a new draft, or for a copy of the one in `original`.
-Claimed claim(WriterObject& writer, nb::handle layout, PyObject* timeout, Slot original = {});
-
-// Takes over the slot, also when it throws.
-nb::object new_draft(WriterObject& writer, nb::handle layout, const Claimed& claimed, bool protect);
-
-void bind_writer_core(nb::module_& module);
+// Writer.loan, which is in draft.cpp.
+PyObject* loan_draft(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords);
 
 }  // namespace framelane

@@ -189,7 +189,11 @@ class IvshmemReader : public ReaderTransport {
     }
     if (!claim_) return ask_for_seat();
     const auto grant = claim_->seat().read_grant(claim_->token);
-    if (grant && grant->number != last_grant_) take(*grant);
+    if (!grant || grant->number == last_grant_) return;
+    // It may be from a writer that has been replaced.
+    const Bar& bar = claim_->file->bar();
+    const uint64_t owner = load_acquire(bar.header.owner);
+    if (grant->epoch == (owner != 0 ? owner : load_relaxed(bar.control.epoch))) take(*grant);
   }
 
   void ask_for_seat() {

@@ -180,6 +180,9 @@ class IvshmemWriter : public WriterTransport {
       return dismiss(index, concat("it was silent for ", silence_s_, " s"));
     if (writer_.is_faulty(index))
       return dismiss(index, "its shared page holds an impossible cursor");
+    if (occupant.grant != 0 && seat.read_grant(token).value_or(Grant{}).number != occupant.grant) {
+      return dismiss(index, "its seat was written over");
+    }
     if (occupant.grant == 0 && load_acquire(seat.request) == token && writer_.is_open()) {
       const Join join = seat.read_join();
       if (!is_valid(join)) return dismiss(index, "its request to join is malformed");
@@ -226,7 +229,12 @@ class IvshmemWriter : public WriterTransport {
       }
     }
     if (has_left_ || compare_and_swap(bar_.header.owner, writer_.epoch, 0)) return has_left_ = true;
-    if (writer_.is_filling()) return false;  // A GPU writes through another mapping.
+    const auto is_pinned = [](const Block* block) {
+      return static_cast<HostRegion&>(*block->region).has_tried_pinning.load();
+    };
+    const auto blocks = writer_.blocks();
+    // A GPU writes through another mapping.
+    if (writer_.is_filling() && std::any_of(blocks.begin(), blocks.end(), is_pinned)) return false;
     for (uint64_t count; (count = load_acquire(bar_.header.replaced_writers)) != 0;) {
       if (compare_and_swap(bar_.header.replaced_writers, count, count - 1)) break;
     }

@@ -19,7 +19,7 @@ constexpr size_t kLookingGlassOffsets[] = {0, 8064};  // Up to its release B7, a
 std::optional<uint64_t> size_of_newest_frame(const RegionFile& file) try {
   ReaderPage unused;
   const ReaderSide side(&file.bar().control, &unused, false, 0, 0);
-  Record record;
+  Record record{};
   side.peek(record);
   const uint64_t start = record.notes_block * kBarPage + record.notes_offset;
   const bool is_inside = record.notes_block == 0

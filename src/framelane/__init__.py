@@ -3,9 +3,11 @@
 The names in `__all__` are the public API. The subpackages are private.
 """
 
+import atexit
 import importlib
 from typing import TYPE_CHECKING
 
+from framelane import _native
 from framelane.errors import (
     AccessDenied,
     Closed,
@@ -24,18 +26,17 @@ from framelane.errors import (
 if TYPE_CHECKING:
     from framelane import profile
     from framelane.lane.discovery import lanes
-    from framelane.lane.draft import Draft
-    from framelane.lane.frame import Frame
+    from framelane.lane.frame import Draft, Frame
     from framelane.lane.reader import Reader, wait
     from framelane.lane.stats import LaneInfo, ReaderStats, WriterStats
     from framelane.lane.writer import Writer
     from framelane.memory.block import Memory
     from framelane.memory.discovery import DeviceInfo, devices
     from framelane.memory.view import View
-    from framelane.server.client import Client
-    from framelane.server.discovery import servers
-    from framelane.server.server import Server
-    from framelane.server.stats import ServerStats
+    from framelane.serving.client.client import Client
+    from framelane.serving.discovery import servers
+    from framelane.serving.server.server import Server
+    from framelane.serving.stats import ServerStats
 
 __version__ = "0.1.0"
 
@@ -74,24 +75,43 @@ __all__ = [
 
 # Loaded on first use, so that a command starts without NumPy and a reader without the server.
 _MODULES = {
-    "Client": "server.client",
+    "Client": "serving.client.client",
     "DeviceInfo": "memory.discovery",
-    "Draft": "lane.draft",
+    "Draft": "lane.frame",
     "Frame": "lane.frame",
     "LaneInfo": "lane.stats",
     "Memory": "memory.block",
     "Reader": "lane.reader",
     "ReaderStats": "lane.stats",
-    "Server": "server.server",
-    "ServerStats": "server.stats",
+    "Server": "serving.server.server",
+    "ServerStats": "serving.stats",
     "View": "memory.view",
     "Writer": "lane.writer",
     "WriterStats": "lane.stats",
     "devices": "memory.discovery",
     "lanes": "lane.discovery",
-    "servers": "server.discovery",
+    "servers": "serving.discovery",
     "wait": "lane.reader",
 }
+
+
+# A profiler may reach this process through any lane. Most never load what answers it.
+def _start_sampling(
+    profiler: int, file: _native.Descriptor, interval_us: float | None, gpu: bool
+) -> None:
+    from framelane.profile import attached
+
+    attached.start(profiler, file, interval_us, gpu)
+
+
+def _stop_sampling(profiler: int) -> None:
+    from framelane.profile import attached
+
+    attached.stop(profiler)
+
+
+_native.sample_with(_start_sampling, _stop_sampling)
+atexit.register(_native.stop_callbacks)
 
 if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
 

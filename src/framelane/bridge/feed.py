@@ -11,8 +11,13 @@ import zenoh
 
 from framelane.bridge import wire
 from framelane.errors import Closed, EndOfStream, Error, PeerDied, Timeout
-from framelane.lane.arrays import raw_arrays
 from framelane.lane.frame import Frame
+from framelane.lane.internal import (
+    encoded_meta_of,
+    has_default_timestamp,
+    layout_of_frame,
+    raw_arrays,
+)
 from framelane.lane.reader import Reader
 
 
@@ -129,14 +134,14 @@ class Feed:
             for array in raw_arrays(frame)
             for start in range(0, len(array), wire.PIECE_BYTES)
         )
-        layout = msgspec.msgpack.encode(frame._layout.specs)
+        layout = msgspec.msgpack.encode(layout_of_frame(frame).specs)
         head = wire.Head(
             self._pieces_sent,
             layout,
-            frame._encoded_meta,
+            encoded_meta_of(frame),
             frame.timestamp_ns,
             frame.dropped,
-            is_default_timestamp=frame._is_monotonic,
+            is_default_timestamp=has_default_timestamp(frame),
         )
         self._send(head, next(chunks, b""))
         for chunk in chunks:

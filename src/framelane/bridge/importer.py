@@ -9,13 +9,10 @@ import zenoh
 from framelane.bridge import wire
 from framelane.bridge.stream import Stream
 from framelane.errors import PeerDied, ProtocolError
-from framelane.lane.arrays import loan_like, raw_arrays
-from framelane.lane.draft import Draft
-from framelane.lane.meta import decode_meta
+from framelane.lane.frame import Draft
+from framelane.lane.internal import decode_meta, fail, loan_like, raw_arrays, set_timestamp, skip
 from framelane.lane.writer import Writer
-from framelane.memory.layout import decode_layout
 
-_MAX_SKIPPED = 2**62
 _PAUSE_AFTER_BREAK_S = 0.2
 _INT64_MAX = 2**63 - 1
 
@@ -46,7 +43,7 @@ class Importer:
             self._report(f'Importing "{self._name}", {self._mode}. Stop with Ctrl-C.')
             while True:
                 failure = self._import_one_stream(writer)
-                writer._lane.close(failure and f"the bridge's stream broke: {failure}")
+                fail(writer, failure and f"the bridge's stream broke: {failure}")
                 if failure is None:
                     self._report("The stream ended: its writer closed it.")
                 else:
@@ -55,7 +52,7 @@ class Importer:
                 writer = Writer(self._address, group=self._group)
         finally:
             # Even on Ctrl-C: the source goes on, so readers have not seen its end.
-            writer._lane.close("the bridge was stopped")
+            fail(writer, "the bridge was stopped")
 
     def _import_one_stream(self, writer: Writer) -> str | None:
         """Returns why it broke, or None if the source closed."""
@@ -72,8 +69,8 @@ class Importer:
                     self._skip(writer, piece.dropped)
                     with _loan_for(piece, writer) as draft:
                         draft.meta = _checked_meta(piece)
-                        draft.timestamp_ns = _local_timestamp(piece, stream)
-                        draft._is_monotonic = piece.is_default_timestamp
+                        stamp = _local_timestamp(piece, stream)
+                        set_timestamp(draft, stamp, is_default=piece.is_default_timestamp)
                         _fill(draft, chunk, stream)
             except PeerDied as error:
                 return str(error)
@@ -82,7 +79,7 @@ class Importer:
         """Leaves a gap in the seqs, which readers count as dropped."""
         if count and self._mode != "latest":
             raise ProtocolError("the exporter skipped frames of a lossless stream")
-        writer._skipped = min(writer._skipped + count, _MAX_SKIPPED)
+        skip(writer, count)
 
 
 def _checked_meta(head: wire.Head) -> msgspec.Raw | None:
@@ -94,7 +91,7 @@ def _checked_meta(head: wire.Head) -> msgspec.Raw | None:
 
 def _loan_for(head: wire.Head, writer: Writer) -> Draft:
     try:
-        layout = decode_layout(head.layout)
+        layout = wire.decode_layout(head.layout)
     except ValueError as error:
         raise ProtocolError(f"the exporter sent a malformed layout: {str(error)[:200]}") from None
     return loan_like(layout, writer)

@@ -8,6 +8,7 @@ A piece is a reply, with a message as its attachment and array bytes as its payl
 gets Hello. Then each frame is a Head and as many More as its arrays need, and End comes last.
 """
 
+import functools
 import unicodedata
 import urllib.parse
 from typing import Annotated, Literal, TypeVar
@@ -15,8 +16,9 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 import zenoh
 
-from framelane.errors import ProtocolError
-from framelane.lane.meta import MAX_META_BYTES
+from framelane.errors import LimitExceeded, ProtocolError
+from framelane.lane.internal import MAX_META_BYTES
+from framelane.memory.layout import ArraySpec, Layout, layout_of
 
 VERSION = 2
 PIECE_BYTES = 256 << 10  # Small enough to stay in the cache through Zenoh's copies.
@@ -122,3 +124,12 @@ def _decode(decoder: msgspec.msgpack.Decoder[_T], data: zenoh.ZBytes | None) -> 
         return decoder.decode(encoded[len(_PREFIX) :])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ProtocolError(f"a message is malformed: {str(error)[:200]}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def decode_layout(encoded: bytes) -> Layout:
+    """Raises ValueError for anything that is not a layout within the limits."""
+    try:
+        return layout_of(msgspec.msgpack.decode(encoded, type=tuple[ArraySpec, ...]))
+    except (msgspec.DecodeError, LimitExceeded) as error:
+        raise ValueError(str(error)) from None

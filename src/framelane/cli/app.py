@@ -10,6 +10,7 @@ from framelane import __version__
 from framelane._text import printable
 from framelane.cli.bridge import bridge
 from framelane.cli.cat.command import cat
+from framelane.cli.config import config
 from framelane.cli.demo.command import demo
 from framelane.cli.devices import devices
 from framelane.cli.doctor.command import doctor
@@ -43,6 +44,7 @@ app.command()(report)
 app.command()(serve)
 app.command()(devices)
 app.command()(doctor)
+app.command()(config)
 app.add_typer(bridge, name="bridge")
 
 

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from framelane.link.address import Address, parse_address
-from framelane.link.vm.address import parse_lane_address
+from framelane.lane.address import Address, parse_address, parse_socket_address
 
 _LONGEST_INTERVAL_S = 3600
 
@@ -34,11 +33,11 @@ WaitForReaders = Annotated[
 
 
 def check_lane(lane: str, hint: str = "LANE") -> Address:
-    return _check_address(parse_lane_address, lane, hint)
+    return _check_address(parse_address, lane, hint)
 
 
 def check_socket_address(address: str, hint: str) -> Address:
-    return _check_address(parse_address, address, hint)
+    return _check_address(parse_socket_address, address, hint)
 
 
 def _check_address(parse: Callable[[str], Address], address: str, hint: str) -> Address:

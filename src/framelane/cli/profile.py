@@ -14,12 +14,11 @@ from framelane._text import printable
 from framelane.cli.arguments import check_socket_address
 from framelane.cli.running import Progress, until_stopped
 from framelane.errors import Error
-from framelane.link.address import Address
-from framelane.link.vm.address import VM_SCHEMES
+from framelane.lane.address import REGION_SCHEMES, Address
 
 if TYPE_CHECKING:
     from framelane._output import OutputFile
-    from framelane.link.messages import Sample
+    from framelane.profile.attach import Request
     from framelane.profile.collector import Collector
     from framelane.profile.records import Chunk
 
@@ -85,7 +84,7 @@ def profile(
         raise typer.BadParameter("it must be above 0", param_hint="--seconds")
 
     from framelane._output import OutputFile
-    from framelane.link.messages import Sample
+    from framelane.profile.attach import Request
     from framelane.profile.collector import Collector
     from framelane.profile.methods import check_interval
 
@@ -95,7 +94,7 @@ def profile(
         raise typer.BadParameter(str(error), param_hint="--interval-us") from None
     trace = OutputFile(output, overwrite=overwrite, allow_pipe=True) if output else None
 
-    status, request = 0, Sample(interval_us, gpu=gpu)
+    status, request = 0, Request(interval_us, gpu=gpu)
     with Collector() as collector:
         if lane is None:
             status = _launch(command or [], request, collector)
@@ -113,7 +112,7 @@ def profile(
     raise typer.Exit(status)
 
 
-def _launch(command: list[str], request: "Sample", collector: "Collector") -> int:
+def _launch(command: list[str], request: "Request", collector: "Collector") -> int:
     from framelane.profile.launch import CannotRun, run_command
     from framelane.profile.methods import DEFAULT_INTERVAL_US
 
@@ -125,7 +124,7 @@ def _launch(command: list[str], request: "Sample", collector: "Collector") -> in
         raise typer.Exit(error.status) from None
 
 
-def _attach(address: Address, seconds: float, request: "Sample", collector: "Collector") -> None:
+def _attach(address: Address, seconds: float, request: "Request", collector: "Collector") -> None:
     from framelane.profile.attach import Attachment
 
     with (
@@ -141,7 +140,7 @@ def _attach(address: Address, seconds: float, request: "Sample", collector: "Col
 
 
 def _socket_address(lane: str) -> Address:
-    if lane.startswith(VM_SCHEMES):
+    if lane.startswith(REGION_SCHEMES):
         raise typer.BadParameter(
             "this kind of lane has no socket to attach by. Start its process with "
             "framelane profile -- COMMAND",

@@ -12,15 +12,16 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from framelane import _native
+from framelane._native import WriterCore
 from framelane._text import storable, without_secrets
-from framelane.lane.publication import Publication
-from framelane.link.reactor import get_reactor, residents
 
 # The exit status comes last of all, and an exit handler may be waiting for a reader to end. So the
 # readers are told after this long all the same: soon if the program ran to its end.
 _PATIENCE_AFTER_END_S = 0.2
 _PATIENCE_AFTER_SYS_EXIT_S = 5.0
 
+_PATIENCE_WITH_GPU_S = 10.0
 _THREAD_ERROR_S = 1.0  # A writer that is dropped so soon after one was most likely its victim.
 
 _main_code: FrameType | None = None
@@ -38,15 +39,17 @@ def failure_of(error: BaseException | None) -> str | None:
     return None
 
 
-def end_dropped(lane: Publication, failure: str | None) -> None:
+def end_dropped(lane: WriterCore, failure: str | None) -> None:
     """For a Writer that has lost its last reference. `failure` is set unless that was orderly."""
+    if lane.is_closed:
+        return
     cause, moment = _thread_error
     if failure is not None and cause and time.monotonic() - moment < _THREAD_ERROR_S:
-        lane.close_unattended(cause)
+        _close_unattended(lane, cause)
     elif failure is not None and _main_code_has_raised():  # What kept it is likely a sys.exit.
         _close_until_exit(lane)
     else:
-        lane.close_unattended(failure)
+        _close_unattended(lane, failure)
 
 
 def watch() -> None:
@@ -72,12 +75,16 @@ def _note_thread_error(
     finally:
         _thread_error = failure_of(details.exc_value) or "", time.monotonic()
         if _open_lanes():  # The traceback may be in a cycle, and readers would wait on it.
-            reactor = get_reactor()
-            reactor.post(lambda: reactor.after(_THREAD_ERROR_S / 10, gc.collect))
+            _native.call_later(_THREAD_ERROR_S / 10, gc.collect)
 
 
-def _open_lanes() -> list[Publication]:
-    return [resident for resident in residents() if isinstance(resident, Publication)]
+def _open_lanes() -> list[WriterCore]:
+    return WriterCore.all_open(True)
+
+
+def _close_unattended(lane: WriterCore, failure: str | None) -> None:
+    lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
+    lane.close(failure)
 
 
 def _for_readers(text: str) -> str:
@@ -97,8 +104,11 @@ def _main_code_has_raised() -> bool:
     return not opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN")
 
 
-def _close_until_exit(lane: Publication) -> None:
-    if _main_code_has_raised():
+def _close_until_exit(lane: WriterCore) -> None:
+    lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
+    if lane.is_private:  # Its owner's socket tells the peer how the process ended.
+        lane.close(None)
+    elif _main_code_has_raised():
         lane.close_until_exit(_PATIENCE_AFTER_SYS_EXIT_S, "sys.exit, and nothing closed it")
     else:
         lane.close_until_exit(_PATIENCE_AFTER_END_S, None)
@@ -138,4 +148,4 @@ def _close_open_lanes() -> None:
         if ending is None:
             _close_until_exit(lane)
         else:
-            lane.close_unattended(failure_of(ending))
+            _close_unattended(lane, failure_of(ending))

@@ -1,14 +1,124 @@
-"""Frame: what a reader gets."""
+"""Frame, what a reader gets, and Draft, a frame that the writer is still filling."""
 
-from typing import Any, Self
+from collections.abc import Iterator, KeysView
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from framelane import _native
 from framelane.errors import Closed
-from framelane.lane.contents import Contents
 from framelane.lane.meta import decode_meta
-from framelane.memory import transfer
+from framelane.memory import transfer, view
+from framelane.memory.cuda import streams
 from framelane.memory.cuda.driver import Gpu
-from framelane.memory.device import device_name, resolve_device
+from framelane.memory.device import resolve_device
+from framelane.memory.layout import ArraySpec, Layout
+
+
+class Contents:
+    """What frames and drafts have in common: access to their arrays."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def _lease(self) -> _native.Lease | None: ...
+        @property
+        def _layout(self) -> Layout: ...
+        @property
+        def _writable(self) -> bool: ...
+        def _gone(self) -> Closed: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._only_spec().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any] | str:
+        """A NumPy dtype, or the name of a type that NumPy lacks."""
+        return view.dtype_of(self._only_spec())
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the arrays together."""
+        return self._layout.nbytes
+
+    def keys(self) -> KeysView[str]:
+        """The names of the arrays. There are none when a single array was written."""
+        return self._layout.indices.keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys()
+
+    def __getitem__(self, name: str) -> Any:
+        """The array of that name, with no copy, of the same kind as `.array`."""
+        if not isinstance(name, str):
+            raise TypeError(f"only names go in these brackets. For elements use .array[{name!r}].")
+        if name not in self._layout.indices:
+            raise KeyError(f"there is no array {name!r}, only {list(self.keys()) or '.array'}")
+        return self._array_at(self._layout.indices[name], named=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self._only_array()
+        return np.array(array, dtype) if copy else np.asarray(array, dtype)
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            f"a {type(self).__name__} is valid only in this process. Open a Reader in the other "
+            "one, or pickle a copy of the array."
+        )
+
+    def _held(self) -> _native.Lease:
+        if (lease := self._lease) is None:
+            raise self._gone()
+        return lease
+
+    def _only_spec(self) -> ArraySpec:
+        if self._layout.is_dict:
+            raise TypeError(
+                f"this {type(self).__name__.lower()} holds the named arrays {list(self.keys())}. "
+                'Choose one with ["name"].'
+            )
+        return self._layout.specs[0]
+
+    def _only_array(self) -> Any:
+        self._only_spec()
+        return self._array_at(0)
+
+    def _array_at(self, index: int, *, named: bool = False) -> Any:
+        array = view.array_at(self._held(), self._layout, index, writable=self._writable)
+        # A single array can go through DLPack as its frame, and so stays a plain ndarray.
+        is_read_only = named and type(array) is np.ndarray and not self._writable
+        return array.view(view.ReadOnlyArray) if is_read_only else array
+
+    def _export(
+        self,
+        stream: int | None,
+        max_version: tuple[int, int] | None,
+        dl_device: tuple[int, int] | None,
+        copy: bool | None,
+    ) -> object:
+        """The cases of __dlpack__ that the native method leaves."""
+        self._only_spec()
+        return view.export_dlpack(
+            self._held(), self._layout, 0, self._writable, stream, max_version, dl_device, copy
+        )
+
+    def _use_on(self, stream: object) -> None:
+        lease = self._held()
+        streams.name(lease, lease.gpu, streams.as_stream(stream))
+
+    def _describe(self) -> str:
+        parts = (
+            f"{'' if name is None else f'{name!r}: '}{shape} {dtype}"
+            for name, dtype, shape in self._layout.specs
+        )
+        return ", ".join(parts)
 
 
 class Frame(_native.FrameBase, Contents):
@@ -19,9 +129,9 @@ class Frame(_native.FrameBase, Contents):
     views of an ivshmem lane need `valid()`.
     """
 
-    __slots__ = ("_meta", "_seat")
+    __slots__ = ("_connection", "_meta")
 
-    _seat: _native.Attachment  # Set for a view of an ivshmem lane.
+    _connection: _native.Connection  # Set for a view of an ivshmem lane.
 
     _writable = False
 
@@ -35,12 +145,12 @@ class Frame(_native.FrameBase, Contents):
         return self._meta
 
     def valid(self) -> bool:
-        """Whether all that was taken from this frame so far is true. Ask after using it.
+        """Whether all that was taken from this frame so far is right. Ask after using it.
 
         It is False only for a view from `Reader("ivshmem:...", copy=False)`, once that reader has
         been evicted or closed, or another writer has started.
         """
-        return not (hasattr(self, "_seat") and self._seat.is_revoked)
+        return not (hasattr(self, "_connection") and self._connection.is_revoked)
 
     def copy(self) -> Any:
         """A private, writable NumPy array, or a dict of them. It holds no slot."""
@@ -51,7 +161,7 @@ class Frame(_native.FrameBase, Contents):
     def to(self, device: str) -> Self:
         """This frame if it is on `device`, and otherwise a copy there, which holds no slot."""
         gpu = resolve_device(device)
-        return self if gpu is self._held().region.gpu else self._moved_to(gpu)
+        return self if gpu is self._held().gpu else self._moved_to(gpu)
 
     def __repr__(self) -> str:
         state = "" if self._lease else ", released"
@@ -59,10 +169,42 @@ class Frame(_native.FrameBase, Contents):
 
     def _moved_to(self, gpu: Gpu | None) -> Self:
         lease = transfer.relocate(self._held(), self._layout, gpu)
-        moved = self._relocated(lease, device_name(gpu), gpu is None)
+        moved = self._relocated(lease)
         if not self.valid():
-            moved._seat = self._seat
+            moved._connection = self._connection
         return moved
 
     def _gone(self) -> Closed:
         return Closed(f"frame {self.seq} was released. Take its array, or a copy, before that.")
+
+
+class Draft(_native.DraftBase, Contents):
+    """A slot to fill in place. As a context manager it publishes, or discards on an exception.
+
+    Its arrays turn read-only when it is published. A slice or tensor cannot, so if one is alive
+    then, readers get a copy. The slot is not reused while the draft or any view of it lives.
+    """
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        state = "open" if self._writable else "published" if self._lease else "discarded"
+        return f"<Draft {self._describe()} on {self.device}, {state}>"
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        """Only for `draft[name] += 1`, which stores the same array back."""
+        interface = getattr(array, "__array_interface__", None)
+        if interface is None or interface != getattr(self[name], "__array_interface__", None):
+            raise TypeError(f"an array cannot be replaced. Fill it: draft[{name!r}][...] = data")
+
+    def _array_at(self, index: int, *, named: bool = False) -> Any:
+        array = super()._array_at(index, named=named)
+        if self._writable and isinstance(array, np.ndarray):
+            self._freeze_later(array)
+        return array
+
+    def _gone(self) -> Closed:
+        return Closed("this draft was discarded. Loan another.")
+
+    def _finished(self) -> Closed:
+        return Closed("this draft is published. Loan another.") if self._lease else self._gone()

@@ -1,33 +1,26 @@
 """Reader: the receiving end of a lane. read() is in native/python/reader.cpp."""
 
-import contextlib
-import functools
+import dataclasses
 import math
 import operator
 import os
-import select
 import sys
 import time
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from framelane import _native
-from framelane.errors import DeviceError, EndOfStream, Error, LimitExceeded, ProtocolError, Timeout
+from framelane.errors import EndOfStream
+from framelane.lane.address import Address, encode_text, parse_address
+from framelane.lane.fmvk import FmvkInput
 from framelane.lane.frame import Frame
-from framelane.lane.garbage import collect_until
-from framelane.lane.kinds import subscribe
 from framelane.lane.stats import ReaderStats
-from framelane.lane.tie import Tie
-from framelane.lane.waiting import armed, check_timeout, keep_trying, watchable
-from framelane.link.address import MAX_NAME_LENGTH, check_label, is_printable
-from framelane.link.messages import Join
-from framelane.link.vm.address import parse_lane_address
-from framelane.memory.cuda.driver import explain_fault
-from framelane.memory.cuda.errors import IN_PLACE_WRITE, RESTART_ADVICE
-from framelane.memory.device import resolve_device
-from framelane.memory.layout import Layout, decode_layout
+from framelane.lane.waiting import check_timeout, keep_trying
+from framelane.memory import transfer
+from framelane.memory.cuda.driver import Gpu
+from framelane.memory.device import ordinal_of, resolve_device
+from framelane.memory.layout import decode_layout
 
 
 class Reader(_native.ReaderBase):
@@ -55,6 +48,10 @@ class Reader(_native.ReaderBase):
         DeviceError: the lane or `device` is on a GPU that this process cannot use.
     """
 
+    _address: Address
+    _target: Gpu | None = None
+    _fmvk: FmvkInput | None = None
+
     def __init__(
         self,
         address: str | os.PathLike[str],
@@ -71,31 +68,34 @@ class Reader(_native.ReaderBase):
         name: str | None = None,
         copy: bool = True,
     ) -> None:
-        self._address = parse_lane_address(address)
+        place = parse_address(address)
         if mode not in ("fifo", "latest"):
             raise ValueError(f'mode is "fifo" or "latest", not {mode!r}')
-        join = Join(
-            name=_program_name() if name is None else check_label(name, "a reader's name"),
-            pid=os.getpid(),
-            mode=mode,
-            depth=_within("depth", operator.index(depth), 1, _native.MAX_DEPTH),
-            max_held=_within("max_held", operator.index(max_held), 2, _native.MAX_HELD),
-            latency_us=_within("latency_us", latency_us, 0, 10**12),
-        )
-        spin_ns = -1 if spin_us is None else _within("spin_us", spin_us, 0, math.inf, scale=1000)
+        name = _program_name() if name is None else name
         seconds = check_timeout(connect_timeout, "connect_timeout")
-        self._moves = device is not None
-        self._target = None if device is None else resolve_device(device)
-
-        lane = self._lane = subscribe(self._address, join, spin_ns, reconnect=reconnect, copy=copy)
-        weakref.finalize(self, lane.close_unattended).atexit = False
+        target = None if device is None else resolve_device(device)
+        options = reader_options(
+            name,
+            is_fifo=mode == "fifo",
+            depth=depth,
+            max_held=max_held,
+            latency_us=latency_us,
+            spin_us=spin_us,
+            reconnect=reconnect,
+            copy=copy and target is None,  # The move to a GPU is the copy then.
+        )
+        always_moves = target is not None and transfer.staging_is_forced()
+        core = _native.ReaderCore.open(place, options)
+        self._bind(core, Frame, (place.name, name), None if device is None else ordinal_of(target))
+        self._address, self._target, self._always_moves = place, target, always_moves
         try:
-            self._bind(lane.inbox, Frame)
-            lane.open()
-            if wait:
-                lane.await_peer(seconds, "join lane", "writer")
-                for connection in list(lane.connections):
-                    connection.prepare(self._moves, self._target)
+            if place.kind == "fmvk":
+                self._fmvk, self._is_polled = FmvkInput(place, core), True
+            if wait and self._fmvk:
+                self._fmvk.wait_for_header(seconds)
+            elif wait:
+                core.wait_for_writer(seconds)
+                _ = core.gpu  # It raises if Python's CUDA packages are missing.
         except BaseException:
             self.close()
             raise
@@ -103,7 +103,7 @@ class Reader(_native.ReaderBase):
     async def aread(self, timeout: float | None = None, *, stream: Any = None) -> Frame:
         """Like `read`, but it awaits the frame. When cancelled, it has consumed none."""
         return await keep_trying(
-            self._lane.inbox, lambda: self.read(0, stream=stream), timeout, self._timed_out
+            self._core, lambda: self.read(0, stream=stream), timeout, self._longest_sleep_s
         )
 
     def __aiter__(self) -> Self:
@@ -117,12 +117,16 @@ class Reader(_native.ReaderBase):
 
     def stats(self) -> ReaderStats:
         """What this reader has received, skipped and still holds, over all its writers."""
-        return self._lane.stats()
+        stats = ReaderStats(**self._core.status())
+        return dataclasses.replace(stats, **self._fmvk.stats()) if self._fmvk else stats
 
     def close(self) -> None:
-        """Leave the lane. Frames that were read, and their views, stay true."""
-        self._lane.close()
-        explain_fault()
+        """Leave the lane. Frames that were read, and their views, stay valid."""
+        self._core.close()
+        if self._fmvk:
+            self._fmvk.close()
+        _native.explain_fault()
+        _native.flush_log()
 
     def __enter__(self) -> Self:
         return self
@@ -131,68 +135,56 @@ class Reader(_native.ReaderBase):
         self.close()
 
     def __repr__(self) -> str:
-        join, state = self._lane.join, ", ended" if self._lane.ending else ""
-        return f'<Reader "{join.name}" of lane {self._address}, {join.mode}{state}>'
+        own, state = self._core.status(), ", ended" if self._core.ending() else ""
+        return f'<Reader "{own["name"]}" of lane {self._address}, {own["mode"]}{state}>'
 
     def __reduce__(self) -> str:
         raise TypeError("a Reader cannot be pickled. Pass its address, and open it over there.")
 
+    def _longest_sleep_s(self) -> float:
+        return self._fmvk.pause_s() if self._fmvk else math.inf
+
     # The native read() calls these off its fast path.
 
-    def _map_block(self, connection: Tie, block_id: int) -> None:
-        if self._lane.has_block(connection, block_id):
-            connection.prepare(self._moves, self._target)
-            try:
-                connection.map_block(block_id)
-            except ProtocolError as error:
-                raise self._reject(str(error)) from None
-        elif connection.hung_up:  # It will never come.
-            self._drained(connection)
+    _decode_layout = staticmethod(decode_layout)
 
-    def _decode_layout(self, encoded: bytes) -> Layout:
-        try:
-            return decode_layout(encoded)
-        except ValueError as error:
-            raise self._reject(f"a frame has a malformed layout: {str(error)[:200]!r}") from None
+    def _move(self, frame: Frame) -> Frame:
+        return frame._moved_to(self._target)
 
-    def _move(self, frame: Frame, connection: Tie) -> Frame:
-        return connection.deliver(frame, self._target)
-
-    def _fetch(self, stream: Any) -> Frame | None:
-        frame = self._lane.fetch()
-        self._lane.raise_if_ended()
-        if frame is not None and self._target is not None:
+    def _poll(self, timeout: float | None, stream: Any) -> Frame:
+        assert self._fmvk is not None
+        frame = None
+        deadline = time.monotonic() + check_timeout(timeout)
+        while frame is None:  # Another thread may be quicker.
+            if not wait([self], max(deadline - time.monotonic(), 0)):
+                raise self._fmvk.timed_out(timeout)
+            frame = self._fmvk.take()
+        if self._target is not None:
             frame = frame._moved_to(self._target)
-        if frame is not None and stream is not None:
+        if stream is not None:
             frame._use_on(stream)
         return frame
 
-    def _drained(self, connection: Tie | None) -> None:
-        if connection is not None and self._lane.ending is None:
-            self._lane.reactor.call(lambda: self._lane.finish(connection))
-        self._lane.raise_if_ended()
 
-    def _reject(self, reason: str) -> Error:
-        error = ProtocolError(f"lane {self._address}: {reason}")
-        # After the loss of its seat a reader may see anything, and read() tries again.
-        if not any(connection.is_revoked for connection in list(self._lane.connections)):
-            self._lane.reactor.call(functools.partial(self._lane.end, error))
-        return error
-
-    def _make_room(self) -> None:
-        join = self._lane.join
-        if not collect_until(lambda: self._lane.inbox.held < join.max_held):
-            raise LimitExceeded(
-                f'reader "{join.name}" already holds {join.max_held} frames of lane '
-                f"{self._address}. Keep frame.copy() instead of the frame, or raise max_held."
-            )
-
-    def _gpu_faulted(self) -> Error:
-        return DeviceError(f"a kernel has faulted. {IN_PLACE_WRITE} {RESTART_ADVICE}")
-
-    def _timed_out(self, timeout: float | None) -> Error:
-        cause = "" if self._lane.connections or self._lane.inbox.fetches else ": it has no writer"
-        return Timeout(f"no frame came on lane {self._address} within {timeout} s{cause}")
+def reader_options(
+    name: str,
+    *,
+    is_fifo: bool,
+    depth: int,
+    max_held: int,
+    latency_us: float = 0,
+    spin_us: float | None = None,
+    reconnect: bool = False,
+    copy: bool = True,
+) -> _native.ReaderOptions:
+    """The core checks the ranges."""
+    if spin_us is not None and not spin_us >= 0:
+        raise ValueError(f"spin_us must be 0 or more, not {spin_us}")
+    spin_ns = -1 if spin_us is None else spin_us * 1000
+    numbers = operator.index(depth), operator.index(max_held), latency_us, spin_ns
+    limited = (int(max(-(1 << 62), min(number, 1 << 62))) for number in numbers)
+    encoded = encode_text(name, "a reader's name")
+    return _native.ReaderOptions(encoded, is_fifo, *limited, bool(reconnect), bool(copy))
 
 
 def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader]:
@@ -205,34 +197,25 @@ def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader
     readers = list(readers)
     if not all(isinstance(reader, Reader) for reader in readers):
         raise TypeError("wait() takes a list of Readers")
-    deadline = time.monotonic() + check_timeout(timeout)
+    seconds = check_timeout(timeout)
     if not readers and timeout is None:
         raise ValueError("wait() with no readers and no timeout would never return")
-    while not (ready := [reader for reader in readers if reader._lane.is_ready()]):
-        if (left := deadline - time.monotonic()) <= 0:
-            break
-        _sleep_on(readers, min(left, 3600))
-    return ready
+    if polled := {i: reader._fmvk for i, reader in enumerate(readers) if reader._fmvk}:
+        return [readers[index] for index in _wait_polling(readers, polled, seconds)]
+    return [readers[index] for index in _native.wait_for_any(readers, seconds)]
 
 
-def _sleep_on(readers: list[Reader], seconds: float) -> None:
-    poll = select.poll()
-    with contextlib.ExitStack() as stack:
-        for reader in readers:
-            fd = stack.enter_context(armed(reader._lane.inbox))
-            if reader._lane.is_ready():
-                return
-            poll.register(watchable(fd), select.POLLIN)
-        poll.poll(seconds * 1000)
-
-
-def _within(name: str, value: float, lowest: int, highest: float, scale: int = 1) -> int:
-    if not lowest <= value <= highest:
-        bounds = f"{lowest} or more" if highest == math.inf else f"{lowest} to {highest}"
-        raise ValueError(f"{name} must be {bounds}, not {value}")
-    return int(min(value * scale, 1 << 62))
+def _wait_polling(readers: list[Reader], polled: dict[int, FmvkInput], seconds: float) -> list[int]:
+    deadline = time.monotonic() + seconds
+    while True:
+        ready = {index for index, source in polled.items() if source.is_ready()}
+        left = 0 if ready else max(deadline - time.monotonic(), 0)
+        pause = min(left, *(source.pause_s() for source in polled.values()))
+        ready.update(_native.wait_for_any(readers, pause))
+        if ready or left == 0:
+            return sorted(ready)
 
 
 def _program_name() -> str:
-    name = Path(sys.argv[0]).stem[:MAX_NAME_LENGTH] if sys.argv else ""
-    return name if name not in ("", "-", "-c") and is_printable(name) else "python"
+    name = Path(sys.argv[0]).stem[: _native.MAX_NAME_LENGTH] if sys.argv else ""
+    return name if name not in ("", "-", "-c") and name.isprintable() else "python"

@@ -1,7 +1,7 @@
 """The frozen records that `stats()` and `lanes()` return."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,7 +16,7 @@ class ReaderStats:
     attached: bool
     received: int
     dropped: int
-    """Frames that a latest reader skipped."""
+    """Frames that a latest reader skipped, or that a reader missed between two writers."""
     unread: int
     """Frames published since the one last read."""
     held: int
@@ -46,6 +46,11 @@ class WriterStats:
     waited_s: float
     """Time spent waiting for FIFO readers or for a slot, up to this moment."""
     readers: tuple[ReaderStats, ...]
+
+
+def writer_stats(fields: dict[str, Any]) -> WriterStats:
+    fields["readers"] = tuple(ReaderStats(**reader) for reader in fields["readers"])
+    return WriterStats(**fields)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Sleeping on the ends of lanes from asyncio, with no thread and no polling."""
 
 import contextlib
+import errno
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -8,31 +9,23 @@ from typing import Protocol, TypeVar
 
 from framelane import _native
 from framelane.errors import Error, Timeout
-from framelane.memory.limits import out_of_descriptors
 
 T = TypeVar("T")
 
 
 class Sleeper(Protocol):
-    def arm(self) -> _native.Ticket: ...
-    def disarm(self, ticket: _native.Ticket, /) -> None: ...
+    def arm(self) -> _native.Sleep: ...
+    def timed_out(self, timeout: float | None, /) -> Error: ...
 
 
 @contextlib.contextmanager
 def armed(end: Sleeper) -> Iterator[int]:
     """A descriptor that any news from now on makes readable. Look for work before watching it."""
-    ticket = end.arm()
+    sleep = end.arm()
     try:
-        yield ticket.fd
+        yield sleep.fd
     finally:
-        end.disarm(ticket)
-
-
-def watchable(fd: int) -> int:
-    """An end that is still open has no descriptor to offer only when none is left."""
-    if fd < 0:
-        raise out_of_descriptors()
-    return fd
+        sleep.end()
 
 
 def check_timeout(timeout: float | None, name: str = "timeout") -> float:
@@ -50,7 +43,7 @@ async def keep_trying(
     end: Sleeper,
     attempt: Callable[[], T],
     timeout: float | None,
-    timed_out: Callable[[float | None], Error],
+    longest_sleep_s: Callable[[], float] = lambda: math.inf,
 ) -> T:
     """Repeat `attempt`, which raises Timeout and never blocks, whenever there is news.
 
@@ -67,8 +60,10 @@ async def keep_trying(
             with contextlib.suppress(Timeout):
                 return attempt()
             if time.monotonic() >= deadline:
-                raise timed_out(timeout)
-            await _readable(watchable(fd), deadline - time.monotonic())
+                raise end.timed_out(timeout)
+            if fd < 0:  # An end that is still open has none to offer only when none is left.
+                raise _native.system_error(errno.EMFILE)
+            await _readable(fd, min(deadline - time.monotonic(), longest_sleep_s()))
 
 
 async def _readable(fd: int, seconds: float) -> None:

@@ -78,7 +78,7 @@ def render_julia(array: NDArray[np.uint8] | View, seconds: float, *, stream: Any
         return
     pitch = min(_SHORTER_SIDE / min(height, width), _LONGEST_SIDE / max(height, width))
     c = _constant_at(seconds)
-    if isinstance(array, View) and (gpu := array._lease.region.gpu) is not None:
+    if isinstance(array, View) and (gpu := array._lease.gpu) is not None:
         _render_on_gpu(array, gpu, pitch, c, stream)
     else:
         _render_on_host(np.asarray(array), pitch, c)

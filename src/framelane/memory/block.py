@@ -1,5 +1,6 @@
 """Memory: a block that other processes can map through its descriptor."""
 
+import fcntl
 import operator
 import os
 import stat
@@ -7,61 +8,42 @@ import weakref
 from typing import Any, Self
 
 from framelane import _native
+from framelane._native import Descriptor, Region
 from framelane.errors import AccessDenied, Closed, LimitExceeded
-from framelane.memory import host
-from framelane.memory.cuda import vmm
 from framelane.memory.cuda.driver import Gpu
-from framelane.memory.descriptor import Descriptor
-from framelane.memory.device import device_name, resolve_device
+from framelane.memory.device import device_name, ordinal_of, resolve_device
 from framelane.memory.layout import Shape, as_shape, layout_for
-from framelane.memory.limits import naming_limits
-from framelane.memory.region import Region
 from framelane.memory.view import array_at
+
+_MAX_SIZE = 1 << 62
 
 
 class Block:
     """A descriptor, and its mapping once somebody needs it. Both go with the last reference."""
 
     def __init__(
-        self,
-        file: Descriptor,
-        size: int,
-        gpu: Gpu | None,
-        *,
-        offset: int = 0,
-        writable: bool,
-        edits: host.Edits = "private",
+        self, file: Descriptor, size: int, gpu: Gpu | None, *, offset: int = 0, writable: bool
     ) -> None:
         self.file = file
         self.size = size
         self.gpu = gpu
         self.offset = offset
         self.writable = writable
-        self._edits = edits
         self._region: Region | None = None
 
     @classmethod
-    def create(
-        cls, size: int, gpu: Gpu | None, purpose: str, edits: host.Edits = "private"
-    ) -> Self:
-        region: Region
-        if gpu is None:
-            file = host.create_file(size, purpose)
-            region = host.HostRegion(file, size, 0, writable=True, populate=True, edits=edits)
-        else:
-            file, region = vmm.create(gpu, size)
+    def create(cls, size: int, gpu: Gpu | None) -> Self:
+        if size > _MAX_SIZE:
+            raise LimitExceeded(f"{size} bytes of memory are needed, which no machine has")
+        file, region = _native.create_block(size, ordinal_of(gpu))
         block = cls(file, size, gpu, writable=True)
         block._region = region
         return block
 
     def region(self) -> Region:
         if self._region is None:
-            place = self.file, self.size, self.offset
-            self._region = (
-                host.HostRegion(*place, writable=self.writable, edits=self._edits)
-                if self.gpu is None
-                else vmm.open_range(self.gpu, *place, writable=self.writable)
-            )
+            place = self.file, self.size, self.offset, ordinal_of(self.gpu)
+            self._region = _native.map_block(*place, self.writable)
         return self._region
 
 
@@ -102,7 +84,7 @@ class Memory:
             LimitExceeded: that much memory is not available.
             DeviceError: `device` is a GPU that is missing.
         """
-        return cls(Block.create(_positive(size), resolve_device(device), "memory", None))
+        return cls(Block.create(_positive(size), resolve_device(device)))
 
     @classmethod
     def from_fd(
@@ -119,23 +101,21 @@ class Memory:
             raise ValueError(f"offset must be 0 or more, not {offset}")
         gpu = resolve_device(device)
         try:
-            with naming_limits():
-                file = Descriptor(os.dup(fd))
-        except (OSError, OverflowError):
+            file = Descriptor.duplicate(max(min(operator.index(fd), (1 << 31) - 1), -1))
+        except OSError:
             raise ValueError(f"{fd} is not an open file descriptor") from None
-        # A private copy would stop following the block's writer, and nothing would show it.
-        edits: host.Edits = None if writable else "fatal"
-        block = Block(file, size, gpu, offset=offset, writable=writable, edits=edits)
+        block = Block(file, size, gpu, offset=offset, writable=bool(writable))
         if gpu is not None:
+            _require_within(offset, size, _MAX_SIZE, "largest block")
             block.region()  # Only mapping it tells how large a GPU block is.
             return cls(block)
         status = os.fstat(file.fileno())
         if stat.S_ISDIR(status.st_mode):
             raise ValueError(f"descriptor {fd} is a folder, not a file")
         _require_within(offset, size, status.st_size, "file")
-        if not host.is_readable(file):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & (os.O_WRONLY | os.O_PATH):
             raise AccessDenied(f"descriptor {fd} is not open for reading")
-        if writable and not host.is_writable(file):
+        if writable and not file.is_writable:
             raise AccessDenied(f"descriptor {fd} is read-only or sealed. Pass writable=False.")
         return cls(block)
 
@@ -167,7 +147,7 @@ class Memory:
         _require_within(offset, layout.size, self._size, "block")
         region = block.region()
         _in_use.add(weakref.ref(block, _in_use.discard))
-        whole = self._lease = self._lease or _native.lend(region, region.address)
+        whole = self._lease = self._lease or _native.lend(region, region.address, None)
         # The array keeps this object, so that it can go to a server by reference.
         lease = _native.lend_part(whole, region.address + offset, self)
         return array_at(lease, layout, 0, writable=block.writable)

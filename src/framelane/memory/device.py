@@ -15,5 +15,10 @@ def resolve_device(device: object) -> Gpu | None:
     return current_gpu() if match[1] is None else gpu_by_ordinal(int(match[1]))
 
 
+def ordinal_of(gpu: Gpu | None) -> int:
+    """As the core takes it."""
+    return -1 if gpu is None else gpu.ordinal
+
+
 def device_name(gpu: Gpu | None) -> str:
     return "cpu" if gpu is None else gpu.name

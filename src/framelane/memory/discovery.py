@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import dataclass
 
+from framelane import _native
 from framelane.errors import DeviceError
 from framelane.memory.cuda import driver as cuda
 from framelane.memory.cuda.errors import check
@@ -70,7 +71,7 @@ def _cuda_gpu(ordinal: int) -> DeviceInfo:
         memory_bytes=int(check(api.cuDeviceTotalMem(device))),
         max_allocation_bytes=None,
         compute_units=int(check(api.cuDeviceGetAttribute(multiprocessors, device))),
-        uuid=cuda.uuid_of(device),
+        uuid=_native.describe_uuid(ordinal),
     )
 
 

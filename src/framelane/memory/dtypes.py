@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+
 
 @dataclass(frozen=True, eq=False)
 class ElementType:
@@ -14,9 +16,9 @@ class ElementType:
     numpy: np.dtype[Any] | None  # None for bfloat16 and float8, which NumPy lacks.
 
     @property
-    def dlpack_type(self) -> tuple[int, int]:
-        """The code and the bits, which are 0 where there is none."""
-        return (0, 0) if self.dlpack_code is None else (self.dlpack_code, 8 * self.itemsize)
+    def code(self) -> int:
+        """In a layout. That of a long double is the one of its shorter kin."""
+        return _CODES[self.storage.kind] if self.dlpack_code is None else self.dlpack_code
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -38,10 +40,9 @@ class ElementType:
 
 
 def _all_types() -> list[ElementType]:
-    codes = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
     types = [ElementType(t.name, t.itemsize, None, t) for t in map(np.dtype, "gG")]
     types += [
-        ElementType(t.name, t.itemsize, codes[t.kind], t) for t in map(np.dtype, "?bhilBHILefdFD")
+        ElementType(t.name, t.itemsize, _CODES[t.kind], t) for t in map(np.dtype, "?bhilBHILefdFD")
     ]
     types.append(ElementType("bfloat16", 2, 4, None))
     float8 = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
@@ -51,7 +52,8 @@ def _all_types() -> list[ElementType]:
 
 BY_NAME = {t.name: t for t in _all_types()}
 _BY_NUMPY = {t.numpy: t for t in BY_NAME.values() if t.numpy is not None}
-_BY_DLPACK = {t.dlpack_type: t for t in BY_NAME.values() if t.dlpack_code is not None}
+BY_CODE = {(t.code, t.itemsize): t for t in BY_NAME.values()}
+_BY_DLPACK = {(t.code, 8 * t.itemsize): t for t in BY_NAME.values() if t.dlpack_code is not None}
 
 
 def element_type(dtype: Any) -> ElementType:

@@ -6,18 +6,17 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
-import msgspec
 import numpy as np
 
 from framelane import _native
-from framelane.errors import LimitExceeded
-from framelane.memory.dtypes import BY_NAME, ElementType, element_type
+from framelane.memory.dtypes import BY_CODE, BY_NAME, ElementType, element_type
 
-MAX_ARRAYS = 64
-MAX_DIMENSIONS = 16
-MAX_NAME_LENGTH = 256
+MAX_ARRAYS = _native.MAX_ARRAYS
+MAX_DIMENSIONS = _native.MAX_DIMENSIONS
 ALIGNMENT = _native.ALIGNMENT  # What CUDA libraries assume. JAX copies anything less aligned.
-_MAX_BYTES = 1 << 56
+_LONGEST = 1 << 62
+
+_native.load_numpy()
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
 
@@ -37,67 +36,42 @@ class ArraySpec(NamedTuple):
 
 
 class Layout(_native.Layout):
-    """Offsets follow from the specs, so a peer sends none and can forge none."""
+    """Raises ValueError, or LimitExceeded. native/protocol/arrays.h has the limits."""
 
     def __init__(self, specs: tuple[ArraySpec, ...]) -> None:
-        _check(specs)
         self.specs = specs
-        self.is_dict = not specs or specs[0].name is not None
-        self.is_one_numpy_array = not self.is_dict and specs[0].element.numpy is not None
+        self.is_dict = len(specs) != 1 or specs[0].name is not None
+        arrays = []
+        for name, dtype, shape in specs:
+            if name is None and self.is_dict:
+                raise ValueError("each array of a frame needs a name of its own")
+            if (element := BY_NAME.get(dtype)) is None:
+                raise ValueError(f"unknown dtype {dtype[:40]!r}")
+            lengths = [max(-_LONGEST, min(length, _LONGEST)) for length in shape]
+            arrays.append(((name or "").encode(), element.code, element.itemsize, lengths))
+        super().__init__(arrays, [spec.element.numpy for spec in specs], self.is_dict)
         self.indices = {spec.name: i for i, spec in enumerate(specs) if spec.name is not None}
         self.nbytes = sum(spec.nbytes for spec in specs)
-        self.offsets: list[int] = []
-        end = 0
-        for spec in specs:
-            self.offsets.append(round_up(end, ALIGNMENT))
-            end = self.offsets[-1] + spec.nbytes
-        arrays = [
-            (spec.element.numpy, *spec.element.dlpack_type, offset, spec.shape)
-            for spec, offset in zip(specs, self.offsets, strict=True)
-        ]
-        super().__init__(arrays, end, msgspec.msgpack.encode(specs), self.is_dict)
+        self.offsets = self._offsets()
 
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _check(specs: tuple[ArraySpec, ...]) -> None:
-    if len(specs) > MAX_ARRAYS:
-        raise LimitExceeded(
-            f"a frame holds at most {MAX_ARRAYS} arrays, not {len(specs)}. Stack some of them."
-        )
-    names = {spec.name for spec in specs}
-    if len(names) < len(specs) or (None in names and len(specs) > 1):
-        raise ValueError("each array of a frame needs a name of its own")
-    for name, dtype, shape in specs:
-        if name is not None and len(name) > MAX_NAME_LENGTH:
-            raise LimitExceeded(f"an array's name has at most {MAX_NAME_LENGTH} characters")
-        if dtype not in BY_NAME:
-            raise ValueError(f"unknown dtype {dtype[:40]!r}")
-        if len(shape) > MAX_DIMENSIONS:
-            raise LimitExceeded(
-                f"an array has at most {MAX_DIMENSIONS} dimensions, not {len(shape)}. Reshape it."
-            )
-        if any(length < 0 for length in shape):
-            raise ValueError(f"a shape has no negative lengths, but this one is {shape}")
-        # Strides overflow even when another axis is empty.
-        extent = math.prod(length or 1 for length in shape) * BY_NAME[dtype].itemsize
-        if extent > _MAX_BYTES:
-            raise LimitExceeded(f"shape {shape} needs {extent} bytes, which no machine has")
-
-
 layout_of = functools.lru_cache(maxsize=256)(Layout)
-_decoder = msgspec.msgpack.Decoder(tuple[ArraySpec, ...])
 
 
 @functools.lru_cache(maxsize=256)
 def decode_layout(encoded: bytes) -> Layout:
-    """Raises ValueError for anything that is not a layout within the limits."""
-    try:
-        return Layout(_decoder.decode(encoded))
-    except (msgspec.DecodeError, LimitExceeded) as error:
-        raise ValueError(str(error)) from None
+    """Of a frame that a reader has found."""
+    arrays, is_dict = _native.parse_layout(encoded)
+    return layout_of(
+        tuple(
+            ArraySpec(name.decode() if is_dict else None, BY_CODE[code, size].name, tuple(shape))
+            for name, code, size, shape in arrays
+        )
+    )
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:

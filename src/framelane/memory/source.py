@@ -45,7 +45,7 @@ def describe(data: Any, stream: object) -> Source:
         return _from_numpy(data)
     if isinstance(data, Source):
         return data
-    if isinstance(data, _native.ViewBase) and (gpu := data._lease.region.gpu) is not None:
+    if isinstance(data, _native.ViewBase) and (gpu := data._lease.gpu) is not None:
         return _from_gpu_view(data, gpu, stream)
     if hasattr(data, "__dlpack__"):
         return _from_dlpack(data, stream)

@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane.memory.cuda import copies, scratch, streams
 from framelane.memory.cuda.driver import Gpu
-from framelane.memory.cuda.vmm import SharedGpuRegion
-from framelane.memory.layout import ALIGNMENT, Layout, round_up
-from framelane.memory.region import Region
+from framelane.memory.layout import Layout
 from framelane.memory.source import GpuSource, HostSource, Source
 
 
@@ -35,9 +33,9 @@ def fill(lease: _native.Lease, offset: int, source: Source) -> None:
 
 def _fill_from_host(lease: _native.Lease, address: int, source: HostSource) -> None:
     array, storage = source.array, source.element.storage
-    if lease.region.gpu is not None:
+    if lease.gpu is not None:
         dense = np.ascontiguousarray(array, storage)
-        copies.upload(lease.region.gpu, address, dense.ctypes.data, dense.nbytes)
+        copies.upload(lease.gpu, address, dense.ctypes.data, dense.nbytes)
     elif array.flags.c_contiguous and array.dtype == storage:
         _native.copy(address, array.ctypes.data, array.nbytes)
     else:
@@ -45,12 +43,12 @@ def _fill_from_host(lease: _native.Lease, address: int, source: HostSource) -> N
 
 
 def _fill_from_gpu(lease: _native.Lease, address: int, source: GpuSource) -> None:
-    gpu, target, stream = source.gpu, lease.region.gpu, source.stream.handle
+    gpu, target, stream = source.gpu, lease.gpu, source.stream.handle
     if staging_is_forced() or target not in (None, gpu):
-        direct = None
+        direct = 0
     else:  # A PCI device's memory, for one, cannot be pinned.
-        direct = address if target else lease.region.pinned_address(gpu, address)
-    if direct is not None:
+        direct = address if target else lease.region.pinned_address(gpu.ordinal, address)
+    if direct:
         streams.queue_on(lease, gpu, source.stream)
         copies.pack(gpu, direct, source.array, stream, to_host=target is None)
         if source.guard == "context":
@@ -82,18 +80,11 @@ def to_numpy(lease: _native.Lease, layout: Layout, index: int) -> NDArray[Any]:
     return array
 
 
-def lend_private(size: int) -> _native.Lease:
-    """Aligned memory on this process's heap."""
-    buffer = np.empty(size + ALIGNMENT, np.uint8)
-    address = round_up(buffer.ctypes.data, ALIGNMENT)
-    return _native.lend(Region(address, size, None, buffer), address)
-
-
 def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.Lease:
     """A finished, private copy of all the arrays, on `gpu` or the host."""
     source, size = lease.region, layout.size
     if gpu is None:
-        copy = lend_private(size)
+        copy = _native.lend_private(size)
         _copy_to_host(copy.address, lease, lease.address, size)
         return copy
 
@@ -101,13 +92,13 @@ def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.L
     if size == 0:
         return copy
     if source.gpu is None:
-        address = source.pinned_address(gpu, lease.address) or lease.address
+        address = source.pinned_address(gpu.ordinal, lease.address) or lease.address
         copies.upload(gpu, copy.address, address, size)
         return copy
     _native.follow_users(lease, source.gpu.own_stream, False)
     if source.gpu is not gpu:
         copies.wait_for(source.gpu, source.gpu.own_stream)
-    if not staging_is_forced() and _reaches(gpu, source):
+    if not staging_is_forced() and (source.gpu is gpu or source.share_with(gpu.ordinal)):
         copies.duplicate(gpu, copy.address, lease.address, size)
     else:
         everything = copies.StridedArray.of(lease.address, 1, [size], None)
@@ -115,12 +106,8 @@ def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.L
     return copy
 
 
-def _reaches(gpu: Gpu, region: Region) -> bool:
-    return region.gpu is gpu or (isinstance(region, SharedGpuRegion) and region.share_with(gpu))
-
-
 def _copy_to_host(to: int, lease: _native.Lease, address: int, size: int) -> None:
-    if (gpu := lease.region.gpu) is None:
+    if (gpu := lease.gpu) is None:
         _native.copy(to, address, size)
     elif size > 0:
         _native.follow_users(lease, gpu.own_stream, False)

@@ -10,13 +10,14 @@ from framelane.memory import transfer
 from framelane.memory.cuda import streams
 from framelane.memory.device import device_name
 from framelane.memory.layout import ArraySpec, Layout
-from framelane.memory.region import DLPACK_HOST
+
+_DLPACK_HOST = (1, 0)
 
 
 def array_at(lease: _native.Lease, layout: Layout, index: int, *, writable: bool) -> Any:
     """A NumPy array if the memory is on the host and NumPy has the type, and else a View."""
     spec = layout.specs[index]
-    if lease.region.gpu is not None or spec.element.numpy is None:
+    if lease.gpu is not None or spec.element.numpy is None:
         return View(lease, layout, index, writable)
     address = lease.address + layout.offsets[index]
     return _native.numpy_view(lease, address, spec.element.numpy, spec.shape, (), writable)
@@ -39,29 +40,28 @@ def export_dlpack(
     spec = layout.specs[index]
     if spec.element.dlpack_code is None:
         raise BufferError(f"DLPack has no {spec.dtype}. Use the NumPy array.")
-    device = lease.region.dlpack_device
-    moved = dl_device is not None and tuple(dl_device) != device
-    if moved and (copy is False or dl_device != DLPACK_HOST):
+    moved = dl_device is not None and tuple(dl_device) != _native.dlpack_device(lease)
+    if moved and (copy is False or dl_device != _DLPACK_HOST):
         raise BufferError(
-            f"this array is on {device_name(lease.region.gpu)}. Move it with frame.to(device)."
+            f"this array is on {device_name(lease.gpu)}. Move it with frame.to(device)."
         )
     if _is_published_on_gpu(lease) and copy is False:
         raise BufferError("readers have this draft's memory by now, so only a copy can be taken")
     if copied := bool(moved or copy or _is_published_on_gpu(lease)):
-        lease = transfer.relocate(lease, layout, None if moved else lease.region.gpu)
-        device, writable = lease.region.dlpack_device, True
-    if lease.region.gpu is not None and stream == -1:  # The consumer does its own ordering.
+        lease = transfer.relocate(lease, layout, None if moved else lease.gpu)
+        writable = True
+    if lease.gpu is not None and stream == -1:  # The consumer does its own ordering.
         _native.add_unknown_user(lease)
-    elif lease.region.gpu is not None:
+    elif lease.gpu is not None:
         _native.add_consumer(lease, streams.as_stream(stream or streams.DEFAULT).handle)
     # JAX asks only for legacy capsules, so it gets one although that cannot say "read-only".
     versioned = max_version is not None and max_version[0] >= 1
-    return _native.export_dlpack(lease, layout, index, *device, writable, versioned, copied)
+    return _native.export_dlpack(lease, layout, index, writable, versioned, copied)
 
 
 def _is_published_on_gpu(lease: _native.Lease) -> bool:
     """Then a library gets a copy, since nothing could keep its writes from the readers."""
-    return lease.is_sealed and lease.region.gpu is not None
+    return lease.is_sealed and lease.gpu is not None
 
 
 class ReadOnlyArray(np.ndarray[Any, Any]):
@@ -116,7 +116,7 @@ class View(_native.ViewBase):
 
     @property
     def device(self) -> str:
-        return device_name(self._lease.region.gpu)
+        return device_name(self._lease.gpu)
 
     def copy(self) -> NDArray[Any]:
         """A private, writable NumPy array."""
@@ -134,11 +134,11 @@ class View(_native.ViewBase):
         return export_dlpack(*place, self._writable, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._lease.region.dlpack_device
+        return _native.dlpack_device(self._lease)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        gpu, dtype = self._lease.region.gpu, self._spec.element.numpy
+        gpu, dtype = self._lease.gpu, self._spec.element.numpy
         if gpu is None or dtype is None:
             raise AttributeError("only GPU arrays of NumPy's types have __cuda_array_interface__")
         if _is_published_on_gpu(self._lease):
@@ -159,7 +159,7 @@ class View(_native.ViewBase):
         }
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if self._lease.region.gpu is not None:
+        if self._lease.gpu is not None:
             raise TypeError(f"this array is on {self.device}. Use .copy() to bring it to the host.")
         own_dtype = self._spec.element.require_numpy()
         array = _native.numpy_view(self._lease, self._address, own_dtype, self.shape, (), False)

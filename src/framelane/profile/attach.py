@@ -3,20 +3,20 @@
 import contextlib
 import socket
 import time
-from typing import Self
+from typing import NamedTuple, Self
 
-import msgspec
-
-from framelane.errors import Error, ProtocolError
-from framelane.lane.stats import WriterStats
-from framelane.link.address import Address
-from framelane.link.channel import Channel, HungUp, error_for
-from framelane.link.inquiry import MAX_STATUS_BYTES
-from framelane.link.messages import Refusal, Sample, Status
+from framelane._native import Channel
+from framelane.errors import Error
+from framelane.lane.address import Address
 from framelane.profile.collector import Collector
 
 _ASK_EVERY_S = 0.25
 _PATIENCE_S = 2.0
+
+
+class Request(NamedTuple):
+    interval_us: float | None
+    gpu: bool = False
 
 
 class Attachment:
@@ -25,7 +25,7 @@ class Attachment:
     The request is repeated, which reaches new readers and a restarted writer.
     """
 
-    def __init__(self, address: Address, request: Sample, collector: Collector) -> None:
+    def __init__(self, address: Address, request: Request, collector: Collector) -> None:
         self._address = address
         self._request = request
         self._collector = collector
@@ -67,30 +67,21 @@ class Attachment:
 
     def _ask(self) -> bool:
         self._next_request = time.monotonic() + _ASK_EVERY_S
-        self._channel = Channel.connect(self._address.path)
+        self._channel = Channel.connect(self._address)
         if self._channel is None:
             return False
-        self._expected[self._channel.peer.pid] = f"the owner of {self._address}"
-        if not self._channel.send(self._request, [self._theirs.fileno()]):
+        self._expected[self._channel.pid] = f"the owner of {self._address}"
+        if not self._channel.ask_for_samples(*self._request, self._theirs.fileno()):
             self._hang_up()
         return True
 
     def _hear(self, channel: Channel) -> None:
-        with contextlib.suppress(HungUp):
-            if (received := channel.receive(MAX_STATUS_BYTES)) is None:
+        with contextlib.suppress(EOFError):
+            if (status := channel.receive_status()) is None:
                 return
-            if isinstance(received[0], Refusal):
-                raise error_for(received[0])
-            if isinstance(received[0], Status):
-                self._expect_readers(received[0])
+            for reader in status["readers"] if isinstance(status, dict) else ():
+                self._expected[reader["pid"]] = f'reader "{reader["name"]}"'
         self._hang_up()
-
-    def _expect_readers(self, status: Status) -> None:
-        try:
-            readers = msgspec.msgpack.decode(status.stats, type=WriterStats).readers
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise ProtocolError("the writer sent malformed statistics") from None
-        self._expected |= {reader.pid: f'reader "{reader.name}"' for reader in readers}
 
     def _hang_up(self) -> None:
         if self._channel is not None:

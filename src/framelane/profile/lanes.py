@@ -1,9 +1,8 @@
 """The lane method: each frame's steps, each server's batches, and who makes a writer wait."""
 
 import collections
-import sys
 
-from framelane.profile import core
+from framelane import _native
 from framelane.profile.records import Batch, Chunk, Published, Released, Stall, Taken
 
 _EVENTS_BETWEEN_POLLS = 8192
@@ -18,15 +17,15 @@ class Lanes:
         self._stalls = collections.Counter[_Reader]()
 
     def start(self) -> None:
-        core.drain_trace()
-        core.start_tracing(_EVENTS_BETWEEN_POLLS)
+        _native.drain_trace()
+        _native.start_tracing(_EVENTS_BETWEEN_POLLS)
 
     def stop(self) -> None:
-        core.stop_tracing()
-        core.drain_trace()
+        _native.stop_tracing()
+        _native.drain_trace()
 
     def poll(self, chunk: Chunk) -> None:
-        events, lost = core.drain_trace()
+        events, lost = _native.drain_trace()
         if lost:
             chunk.lost["lanes"] = chunk.lost.get("lanes", 0) + lost
         for kind, label, thread, epoch, seq, t0, t1, t2 in events:
@@ -54,17 +53,9 @@ class Lanes:
 
 def _stall_totals() -> collections.Counter[_Reader]:
     totals = collections.Counter[_Reader]()
-    # Until the program has imported this much, it has no writer, and gets no import from here.
-    if not hasattr(sys.modules.get("framelane.lane.publication"), "Publication"):
-        return totals
-    from framelane.lane.publication import Publication
-    from framelane.link.channel import Tether
-    from framelane.link.reactor import residents
-
-    for lane in residents():
-        if isinstance(lane, Publication) and not isinstance(lane.address, Tether):
-            stats = lane.stats()
-            for reader in stats.readers:
-                who = stats.name, stats.epoch, reader.name, reader.pid
-                totals[who] += round(reader.stalled_s * 1e9)
+    for writer in _native.WriterCore.all_open(False):
+        stats = writer.status()
+        for reader in stats["readers"]:
+            who = stats["name"], stats["epoch"], reader["name"], reader["pid"]
+            totals[who] += round(reader["stalled_s"] * 1e9)
     return totals

@@ -39,7 +39,7 @@ class Recorder:
         self._stacks.start()
 
     def record(self) -> Chunk | None:
-        """For up to a tenth of a second, or until `core.wake`. Returns a chunk when one is due."""
+        """For up to a tenth of a second, or until it is woken. Returns a chunk when one is due."""
         self._stacks.sample_until(time.monotonic_ns() + _POLL_NS)
         # The first ones are short, for processes that are killed young, as a Pool's workers are.
         start_ns = self._chunk.start_ns

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from framelane import _native
 from framelane.errors import Closed, LimitExceeded
-from framelane.profile import core
 from framelane.profile.methods import DEFAULT_INTERVAL_US
 from framelane.profile.recorder import Recorder
 from framelane.profile.records import Chunk
@@ -146,7 +146,7 @@ def _ask(
 ) -> None:
     sampler.wanted = sinks
     sampler.requests.append(_Request(sinks, on_done))
-    core.wake()
+    _native.wake_sampler()
 
 
 @atexit.register

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager
 
 import msgspec
 
-from framelane.profile import core, sampler
+from framelane import _native
+from framelane.profile import sampler
 from framelane.profile.records import Chunk
 from framelane.profile.store import Losses, losses_without, with_losses
 
@@ -36,7 +37,7 @@ class Sender:
 
 
 def _send(connection: socket.socket, chunk: Chunk) -> None:
-    with open(core.create_file(), "wb") as file:
+    with open(_native.create_chunk_file(), "wb") as file:
         file.write(msgspec.msgpack.encode(chunk))
         file.flush()
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()])

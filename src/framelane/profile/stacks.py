@@ -5,8 +5,8 @@ import sys
 import threading
 from types import CodeType
 
+from framelane import _native
 from framelane._text import storable
-from framelane.profile import core
 from framelane.profile.records import Chunk, Function, StackCount
 
 # A thread gives the GIL up only after this long, or sooner in a call such as os.stat. With
@@ -18,7 +18,7 @@ _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>"}  # Python 3.12 inlin
 
 class Stacks:
     def __init__(self, interval_us: float) -> None:
-        self._sampler = core.new_stack_sampler(round(interval_us * 1000))
+        self._sampler = _native.StackSampler(round(interval_us * 1000))
         self._names: dict[int, str] = {}
         self._usual_switch_s = sys.getswitchinterval()
 

@@ -16,7 +16,7 @@ from framelane._text import printable
 from framelane.cli.demo.records import Outcome, ReaderReport, WriterReport
 from framelane.cli.terminal import open_console
 from framelane.cli.text import duration
-from framelane.link.address import parse_address
+from framelane.lane.address import parse_address
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import framelane as fl
+from framelane._native import RegionFile, ivshmem_devices
 from framelane.cli.doctor.findings import Finding
 from framelane.cli.doctor.trials import send_frame
 from framelane.cli.text import size
-from framelane.link.vm.address import PCI_DEVICES, VmAddress, is_ivshmem
-from framelane.link.vm.window import Window
+from framelane.lane.address import parse_address
 from framelane.memory.discovery import cuda_gpus, opencl_devices
 from framelane.memory.opencl import driver
 
@@ -64,14 +64,14 @@ def _describe(device: fl.DeviceInfo) -> str:
 
 
 def ivshmem() -> Iterator[Finding]:
-    devices = sorted(filter(is_ivshmem, PCI_DEVICES.glob("*")))
+    devices = ivshmem_devices()
     if not devices:
         advice = "Give a guest one with -device ivshmem-plain. A host names the backing file."
         yield Finding("absent", "no device, which only a virtual machine needs", advice)
     for device in devices:
-        address = VmAddress(f"ivshmem:{device.name}", device / "resource2", is_fmvk=False)
+        address = parse_address(f"ivshmem:{device}")
         try:
-            region = Window(address, writable=True)  # To test the right. Nothing is written.
+            region = RegionFile(address, True)  # To test the right. Nothing is written.
         except fl.Error as error:
             yield Finding("warning", f"{address.name} cannot hold a lane", str(error))
         else:

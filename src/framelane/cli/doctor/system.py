@@ -2,12 +2,11 @@
 
 import importlib.util
 import resource
-import sys
 from collections.abc import Iterator
 
+from framelane._native import headrooms
 from framelane.cli.doctor.findings import Finding
 from framelane.cli.text import size
-from framelane.memory.limits import headrooms
 
 _EXTRAS = {
     "cuda": (("cuda.bindings", "cuda.core"), "GPU lanes"),
@@ -25,7 +24,7 @@ _USUAL_DESCRIPTORS = 1024
 
 
 def memory() -> Iterator[Finding]:
-    if not (found := list(headrooms(wanted=sys.maxsize))):
+    if not (found := headrooms()):
         advice = "Mount /proc, or a shortage may end in a kill and not in an error."
         yield Finding("warning", "the memory that is left cannot be read", advice)
     elif (least := min(found))[0] < _LITTLE_MEMORY:

@@ -10,7 +10,7 @@ import numpy as np
 
 import framelane as fl
 from framelane.cli.doctor.findings import Finding
-from framelane.link.address import lane_folder
+from framelane.lane.address import lane_folder
 
 _READ_ONE_FRAME = """
 import sys, framelane

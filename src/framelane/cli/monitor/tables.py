@@ -9,7 +9,7 @@ from framelane.cli.monitor.grid import Column, Row, cell, lay_out
 from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Unreachable
 from framelane.cli.monitor.stalls import NOTABLE_SHARE, is_full
 from framelane.cli.text import duration, size
-from framelane.link.address import lane_folder
+from framelane.lane.address import lane_folder
 
 _LANE_COLUMNS = (
     Column("LANE", 0, "left"),

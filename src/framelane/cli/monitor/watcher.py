@@ -6,17 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+
+from framelane._native import RegionFile, check_lane_folder
 from framelane.cli.arguments import check_lane
 from framelane.cli.monitor.rates import compare_lanes, compare_servers
 from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Unreachable
 from framelane.errors import Error
-from framelane.link.access import check_folder_of
-from framelane.link.address import SUFFIX, Address, lane_folder
-from framelane.link.inquiry import PATIENCE_S, Answer, Inquirer, listed_addresses
-from framelane.link.messages import Status
-from framelane.link.vm.address import VmAddress
-from framelane.link.vm.glance import Glance, glance_at
-from framelane.link.vm.window import NoRegion
+from framelane.lane.address import Address
+from framelane.lane.discovery import PATIENCE_S, Answer, Inquirer, listed_addresses
 
 
 class _Sighting(NamedTuple):
@@ -29,8 +27,7 @@ def watching(addresses: Sequence[str]) -> Iterator["Watcher"]:
     """With no addresses, it watches whatever is in the lane folder."""
     parsed = list(dict.fromkeys(check_lane(address, "ADDRESS") for address in addresses))
     if not parsed:
-        with contextlib.suppress(FileNotFoundError):  # Another user's folder would seem empty.
-            check_folder_of(lane_folder() / SUFFIX)
+        check_lane_folder()  # Another user's would seem empty.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # Each socket is asked at once.
     with Inquirer() as inquirer:
@@ -46,11 +43,11 @@ class Watcher:
 
     def look(self) -> Overview:
         addresses = self._addresses or listed_addresses()
-        sockets = [address for address in addresses if not isinstance(address, VmAddress)]
+        sockets = [address for address in addresses if address.kind == "socket"]
         answers = {answer.address: answer for answer in self._inquirer.ask(sockets)}
         sightings: dict[Address, _Sighting] = {}
         for address in addresses:
-            if isinstance(address, VmAddress):
+            if address.kind != "socket":
                 sightings[address] = _Sighting(self._look_into(address), time.monotonic())
             elif answer := answers.get(address):
                 sightings[address] = _Sighting(_understand(answer), answer.at)
@@ -73,35 +70,48 @@ class Watcher:
         self._last = sightings
         return overview
 
-    def _look_into(self, address: VmAddress) -> Lane | Unreachable:
+    def _look_into(self, address: Address) -> Lane | Unreachable:
+        if (absence := RegionFile.explain_absence(address)) is not None:
+            return _absent(address, absence)
         try:
-            glance = glance_at(address)
-        except NoRegion as error:
-            return _absent(address, str(error))
+            lane, beat = _inspect(address)
         except Error as error:
             return Unreachable(name=address.name, state="unreadable", reason=str(error))
-        if glance is None:
+        if lane is None:
             return _absent(address, f"no writer uses {address.path}")
-        if self._is_silent(address, glance):
+        if self._is_silent(address, beat):
             reason = "its writer is paused or dead"
             return Unreachable(name=address.name, state="not answering", reason=reason)
-        return Lane(
-            name=address.name,
-            device="cpu",
-            epoch=glance.epoch,
-            frames=glance.frames,
-            frame_bytes=glance.frame_bytes,
-            pool_bytes=glance.region_bytes,
-            readers=[Reader(**reader._asdict()) for reader in glance.readers],
-        )
+        return lane
 
-    def _is_silent(self, address: VmAddress, glance: Glance) -> bool:
+    def _is_silent(self, address: Address, beat: int | None) -> bool:
         now = time.monotonic()
-        beat, since = self._beats.get(address, (None, now))
-        if glance.beat is None or glance.beat != beat:
-            self._beats[address] = glance.beat, now
+        last, since = self._beats.get(address, (None, now))
+        if beat is None or beat != last:
+            self._beats[address] = beat, now
             return False
         return now - since >= PATIENCE_S
+
+
+def _inspect(address: Address) -> tuple[Lane | None, int | None]:
+    """What a region shows to a bystander, and its writer's beat. FMVK has none."""
+    file = RegionFile(address, False)
+    lane = Lane(name=address.name, device="cpu", frames=0, pool_bytes=file.size, readers=[])
+    if address.kind == "fmvk":
+        from framelane.lane import fmvk  # It needs NumPy.
+
+        if not file.is_in_use(False):
+            return None, None
+        header = fmvk.parse_header(fmvk.copy_header(file), file.size)
+        lane.frames, lane.frame_bytes = header.seq, 4 * header.width * header.height
+        return lane, None
+    if (found := file.inspect_lane()) is None:
+        return None, None
+    status, beat, lane.frame_bytes = found
+    unknown = {"behind_s": None, "stalled_s": None}
+    lane.epoch, lane.frames = status["epoch"], status["frames"]
+    lane.readers = [msgspec.convert(reader | unknown, Reader) for reader in status["readers"]]
+    return lane, beat
 
 
 def _absent(address: Address, reason: str) -> Unreachable:
@@ -111,9 +121,9 @@ def _absent(address: Address, reason: str) -> Unreachable:
 def _understand(answer: Answer) -> Lane | Server | Unreachable:
     name, pid = answer.address.name, answer.pid
     if answer.is_silent:
-        reason = "it may be paused, busy with the GIL held, or out of descriptors"
+        reason = "it may be paused or out of descriptors"
         return Unreachable(name=name, pid=pid, state="not answering", reason=reason)
-    found = answer.decode(Lane) if isinstance(answer.status, Status) else answer.decode(Server)
+    found = answer.decode(Lane) if isinstance(answer.status, dict) else answer.decode(Server)
     if found is None:
         reason = answer.fault or "its answer is malformed"
         return Unreachable(name=name, pid=pid, state="unreadable", reason=reason)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import framelane as fl
-from framelane.link.vm.address import VM_SCHEMES
+from framelane.lane.address import REGION_SCHEMES
 from framelane.media.pixel_formats import Form
 
 DEFAULT_RATE = 30
@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
     @property
     def is_in_a_vm(self) -> bool:
-        return self.lane.startswith(VM_SCHEMES)
+        return self.lane.startswith(REGION_SCHEMES)
 
 
 class Cue(NamedTuple):

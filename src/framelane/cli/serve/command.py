@@ -44,8 +44,8 @@ def serve(
     """
     # Imported here, so that --help does not pay for them.
     from framelane.cli.serve import lifetime, onnx_model, python_function
-    from framelane.server.backends.choice import DEVICE_NAME
-    from framelane.server.server import Server
+    from framelane.serving.server.backends.choice import DEVICE_NAME
+    from framelane.serving.server.server import Server
 
     if not DEVICE_NAME.fullmatch(device):
         raise typer.BadParameter(

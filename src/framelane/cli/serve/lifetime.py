@@ -7,8 +7,8 @@ import typer
 
 from framelane._signals import StopHandler
 from framelane._text import printable
-from framelane.server.server import Server
-from framelane.server.stats import ServerStats
+from framelane.serving.server.server import Server
+from framelane.serving.stats import ServerStats
 
 
 def serve_until_stopped(server: Server, announcement: str) -> None:

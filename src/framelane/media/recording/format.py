@@ -9,9 +9,14 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from framelane.errors import LimitExceeded, ProtocolError
-from framelane.lane.arrays import raw_arrays
 from framelane.lane.frame import Frame
-from framelane.lane.meta import MAX_META_BYTES, decode_meta
+from framelane.lane.internal import (
+    MAX_META_BYTES,
+    decode_meta,
+    encoded_meta_of,
+    layout_of_frame,
+    raw_arrays,
+)
 from framelane.memory.layout import MAX_ARRAYS, ArraySpec, Layout, layout_of
 
 PROFILE = "framelane"
@@ -70,9 +75,9 @@ def encode_frame(frame: Frame) -> list[Piece]:
             f"frame {frame.seq} takes {frame.nbytes} bytes, and a recording holds frames of up to "
             f"{MAX_FRAME_BYTES}. Split it."
         )
-    specs, contents = frame._layout.specs, iter(raw_arrays(frame))
+    specs, contents = layout_of_frame(frame).specs, iter(raw_arrays(frame))
     # The writer's own bytes go in. Reading .meta first refuses those that would spoil the message.
-    meta = msgspec.Raw(_NO_META if frame.meta is None else frame._encoded_meta or b"")
+    meta = msgspec.Raw(_NO_META if frame.meta is None else encoded_meta_of(frame) or b"")
     message = _Message(frame.seq, frame.epoch, frame.dropped, frame.timestamp_ns, meta, [])
     # Each map ends with an empty value, whose header is swapped for one with the true length.
     pieces: list[Piece] = [_encoder.encode(message)[:-1] + struct.pack(">BH", 0xDC, len(specs))]

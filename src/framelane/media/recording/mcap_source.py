@@ -18,6 +18,7 @@ from mcap.exceptions import McapError
 from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
+from framelane._native import require_headroom
 from framelane.media.recording import RecordingError
 from framelane.media.recording.format import (
     CHUNK_HEAD,
@@ -32,7 +33,6 @@ from framelane.media.recording.format import (
     RecordedFrame,
     decode_frame,
 )
-from framelane.memory.limits import require_headroom
 
 _NEEDED = {Opcode.HEADER, Opcode.CHANNEL, Opcode.MESSAGE, Opcode.CHUNK, Opcode.STATISTICS}
 _LONG_DOUBLES = {"float128", "complex256"}  # The same bytes are other numbers on another CPU.

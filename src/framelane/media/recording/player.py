@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from framelane.lane.arrays import loan_like, raw_arrays
-from framelane.lane.draft import Draft
+from framelane.lane.frame import Draft
+from framelane.lane.internal import loan_like, raw_arrays
 from framelane.lane.writer import Writer
 from framelane.media.recording.format import RecordedFrame
 from framelane.media.recording.mcap_source import Recording

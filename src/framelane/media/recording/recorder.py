@@ -10,6 +10,9 @@ from typing import Protocol
 from framelane._output import OutputFile
 from framelane.errors import EndOfStream, Timeout
 from framelane.lane.frame import Frame
+from framelane.lane.internal import (
+    published_ns_of,
+)
 from framelane.lane.reader import Reader
 
 _TICK_S = 0.1
@@ -93,7 +96,7 @@ class Recorder:
             with frame:
                 # The lane's own stamp: timestamp_ns may be on any clock, and the time of reading
                 # would show the disk's pauses. From a VM it is an estimate, which may jump.
-                published_ns = max(published_ns, min(frame._published_ns, time.monotonic_ns()))
+                published_ns = max(published_ns, min(published_ns_of(frame), time.monotonic_ns()))
                 if published_ns > self._end_ns:
                     return
                 self._sink.add(frame, published_ns + to_unix_ns)

@@ -5,10 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from framelane.lane.address import Address
+from framelane.lane.discovery import Inquirer, listed_addresses
 from framelane.lane.stats import WriterStats
-from framelane.link.address import Address
-from framelane.link.inquiry import Inquirer, listed_addresses
-from framelane.link.vm.address import VmAddress
 
 
 class Sighting(NamedTuple):
@@ -36,7 +35,7 @@ class CensusTaker:
         self._thread.shutdown(wait=False)
 
     def _ask(self) -> Census:
-        if isinstance(self._address, VmAddress):
+        if self._address and self._address.kind != "socket":
             return {}
         census = {}
         for answer in self._inquirer.ask([self._address] if self._address else listed_addresses()):

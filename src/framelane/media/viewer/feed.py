@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 from aiohttp import web
 
-from framelane.link.address import Address
+from framelane.lane.address import Address
 from framelane.media.viewer.board import Board
 from framelane.media.viewer.census import CensusTaker
 from framelane.media.viewer.records import Update, Wishes

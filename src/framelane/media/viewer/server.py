@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from framelane.errors import Error
-from framelane.link.address import Address
+from framelane.lane.address import Address
 from framelane.media.viewer.feed import Feed
 
 _LOOPBACK = "127.0.0.1"

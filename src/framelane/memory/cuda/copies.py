@@ -6,14 +6,12 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from framelane._native import Region, allocate_pinned
 from framelane.memory.cuda import scratch
 from framelane.memory.cuda.driver import Gpu
 from framelane.memory.cuda.errors import check
 from framelane.memory.cuda.kernel import Kernel
-from framelane.memory.cuda.reaper import release_after
 from framelane.memory.layout import MAX_DIMENSIONS
-from framelane.memory.limits import require_headroom
-from framelane.memory.region import Region
 
 
 class StridedArray(NamedTuple):
@@ -134,11 +132,7 @@ def staging_buffer(gpu: Gpu, size: int) -> Region:
     buffer: Region | None = getattr(_staging, "buffer", None)
     if buffer is None or buffer.size < size:
         size = 1 << max(size - 1, 1 << 15).bit_length()
-        require_headroom(size)
-        with gpu as cuda:
-            address = int(check(cuda.cuMemHostAlloc(size, cuda.CU_MEMHOSTALLOC_PORTABLE)))
-        buffer = _staging.buffer = Region(address, size, None)
-        release_after(buffer, gpu, lambda cuda: cuda.cuMemFreeHost(address))
+        buffer = _staging.buffer = allocate_pinned(gpu.ordinal, size)
     return buffer
 
 

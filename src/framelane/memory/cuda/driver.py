@@ -1,14 +1,13 @@
 """The CUDA driver, loaded on first use, and its devices."""
 
+import atexit
 import functools
-import logging
 import os
-import uuid
 from typing import Any
 
 from framelane import _native
 from framelane.errors import DeviceError
-from framelane.memory.cuda.errors import IN_PLACE_WRITE, CudaError, check
+from framelane.memory.cuda.errors import check
 
 _loaded_by: int | None = None
 
@@ -51,15 +50,14 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.name = f"cuda:{ordinal}"
+        api()
+        self.context, self.uuid = _native.open_gpu(ordinal)
         self.device = check(api().cuDeviceGet(ordinal))
-        self.uuid = uuid_of(self.device)
-        self.context = int(check(api().cuDevicePrimaryCtxRetain(self.device)))
-        _native.add_lasting_context(self.context)
 
     def __enter__(self) -> Any:
         cuda = api()
         if status := _native.enter_context(self.context):
-            raise CudaError(cuda.CUresult(status))
+            raise _native.gpu_error(status)
         return cuda
 
     def __exit__(self, *exc_info: object) -> None:
@@ -87,21 +85,11 @@ def _forget_gpus() -> None:
 os.register_at_fork(after_in_child=_forget_gpus)
 
 
-def explain_fault() -> None:
-    """Log the likely cause, once. The error itself usually comes from torch, which cannot know."""
-    if _native.holds_gpu_frames():
-        for gpu in list(_gpus.values()):
-            if _native.has_faulted(gpu.context):
-                _log_once(f"a kernel has faulted on {gpu.name}. {IN_PLACE_WRITE}")
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    logging.getLogger("framelane").error("%s", message)
-
-
-def uuid_of(device: Any) -> str:
-    return f"GPU-{uuid.UUID(bytes=bytes(check(api().cuDeviceGetUuid(device)).bytes))}"
+@atexit.register
+def _leave_the_driver() -> None:
+    """Sooner than the core would, since libraries free their streams as Python ends."""
+    _native.explain_fault()
+    _native.leave_the_driver()
 
 
 def gpu_count() -> int:
@@ -110,24 +98,15 @@ def gpu_count() -> int:
 
 def gpu_by_ordinal(ordinal: int) -> Gpu:
     if ordinal not in _gpus:
-        if ordinal >= gpu_count():
-            raise DeviceError(
-                f"there is no cuda:{ordinal}: this process sees {gpu_count()} GPU(s). "
-                "Check CUDA_VISIBLE_DEVICES."
-            )
         _gpus.setdefault(ordinal, Gpu(ordinal))
     return _gpus[ordinal]
 
 
-def gpu_by_uuid(wanted: str) -> Gpu:
-    """Ordinals differ between processes, and UUIDs do not."""
-    for ordinal in range(gpu_count()):
-        if uuid_of(check(api().cuDeviceGet(ordinal))) == wanted:
-            return gpu_by_ordinal(ordinal)
-    raise DeviceError(
-        f"the frames are on {wanted}, which this process cannot see. "
-        "Add it to CUDA_VISIBLE_DEVICES, or to the container."
-    )
+_native.find_gpus_with(gpu_by_ordinal)
+
+
+def gpu_by_uuid(uuid: bytes) -> Gpu:
+    return gpu_by_ordinal(_native.ordinal_of(uuid))
 
 
 def current_gpu() -> Gpu:

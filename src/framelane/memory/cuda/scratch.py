@@ -7,7 +7,6 @@ from framelane import _native
 from framelane.errors import LimitExceeded
 from framelane.memory.cuda.driver import Gpu
 from framelane.memory.cuda.errors import OUT_OF_MEMORY, check
-from framelane.memory.region import Region
 
 _KEPT_BYTES = 256 << 20  # Kept for the next frames, not given back to the driver.
 
@@ -43,4 +42,4 @@ def allocate(gpu: Gpu, size: int, stream: int) -> int:
 def lend(gpu: Gpu, size: int) -> _native.Lease:
     """Usable on `gpu.own_stream`. It is freed behind the work of its users."""
     address = allocate(gpu, size, gpu.own_stream)
-    return _native.lend_scratch(Region(address, size, gpu), address, gpu.own_stream)
+    return _native.lend_scratch(address, size, gpu.ordinal, gpu.own_stream)

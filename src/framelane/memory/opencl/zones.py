@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framelane._native import Region
 from framelane.memory.opencl.driver import api
-from framelane.memory.region import Region
 
 # A discrete GPU mirrors a whole zone in its own memory, however little of it is read.
 LARGEST_ZONE = 512 << 20

@@ -62,7 +62,7 @@ def unfinished_calls(chunks: Sequence[Chunk]) -> Iterator[UnfinishedCall]:
 
 
 def _runs_batch(function: Function) -> bool:
-    return function.name == "Worker._run" and function.file.endswith("framelane/server/worker.py")
+    return function.name == "Worker._run" and function.file.endswith("/server/worker.py")
 
 
 def _server_times(server: ends.End[Batch]) -> ServerTimes:

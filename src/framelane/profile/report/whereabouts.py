@@ -6,7 +6,7 @@ from framelane.profile.records import Function
 from framelane.profile.report.stacks import Call
 from framelane.profile.report.words import function_name, percent
 
-_FRAMELANE = re.compile(r"/framelane/(lane|link|memory|server|media|bridge)/")
+_FRAMELANE = re.compile(r"/framelane/(lane|link|memory|server|serving|media|bridge)/")
 _LIBRARY = re.compile(rf"^<frozen |/lib(64)?/python3[\d.t]*/|-packages/|{_FRAMELANE.pattern}")
 
 

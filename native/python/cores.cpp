@@ -1,0 +1,188 @@
+// The core's Writer and Reader, for all that Python does with them off the per-frame path.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "lane/wait_set.h"
+#include "python/callbacks.h"
+#include "python/reader.h"
+#include "python/transport.h"
+#include "transport/open.h"
+#include "transport/region_file.h"
+
+namespace framelane {
+namespace {
+
+// An event loop's sleep on one end.
+struct Sleep {
+  int fd;
+  std::function<void()> end;
+};
+
+std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes, Group group) {
+  return open_writer(as_address(address), {gpu_at(ordinal), max_bytes, group}, python_caller());
+}
+
+// Its frames go to no reader. It keeps other writers of this kernel out of the region.
+std::shared_ptr<Writer> open_fmvk_writer(const RegionFile& file, uint64_t max_bytes) {
+  struct Locking : WriterTransport {
+    Locking(Writer& writer, Descriptor lock) : WriterTransport(writer), lock(std::move(lock)) {}
+    void close() override { lock.close(); }
+    Descriptor lock;
+  };
+  without_gil([&] { file.reserve(file.size); });
+  const LinkLock link;
+  Descriptor lock = file.lock(), control;
+  const auto writer = Writer::create(file.address.name, {nullptr, max_bytes, {}}, control);
+  writer->start(std::make_unique<Locking>(*writer, std::move(lock)));
+  return writer;
+}
+
+std::shared_ptr<Reader> open_any_reader(nb::handle address, const ReaderOptions& options) {
+  const Address place = as_address(address);
+  if (place.kind != Address::Kind::kFmvk) return open_reader(place, options);
+  const LinkLock link;  // Python polls for such frames, and the core only sleeps and ends.
+  const auto reader = Reader::create(place.name, options);
+  reader->start(std::make_unique<ReaderTransport>());
+  return reader;
+}
+
+void init_options(ReaderOptions* self, const nb::bytes& name, bool is_fifo, int64_t depth,
+                  int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect, bool copy) {
+  new (self) ReaderOptions{{name.c_str(), name.size()},
+                           is_fifo ? Mode::kFifo : Mode::kLatest,
+                           depth,
+                           max_held,
+                           latency_us,
+                           spin_ns,
+                           reconnect,
+                           copy,
+                           Edits::kPrivate};
+}
+
+// Those of this process that are open, but for a server's own.
+std::vector<std::shared_ptr<Writer>> open_writers(bool with_private) {
+  std::vector<std::shared_ptr<Writer>> writers;
+  const LinkLock link;
+  for (const auto& resident : residents()) {
+    const auto writer = std::dynamic_pointer_cast<Writer>(resident);
+    if (writer && !writer->is_closed() && (with_private || !writer->on_change)) writers.push_back(writer);
+  }
+  return writers;
+}
+
+template <class End, void (End::*Method)(Wait&)>
+void wait_with(End& end, nb::handle timeout) {
+  Wait wait(python_caller(), as_timeout(timeout.ptr()));
+  (end.*Method)(wait);
+}
+
+std::vector<size_t> wait_for_readers(const nb::list& objects, nb::handle timeout) {
+  Readers readers;
+  readers.reserve(objects.size());
+  for (const nb::handle object : objects) {
+    note_asking(as_reader(object.ptr()));
+    readers.push_back(as_reader(object.ptr()).core->shared_from_this());
+  }
+  Wait wait(python_caller(), as_timeout(timeout.ptr()));
+  return wait_for_any(readers, wait);
+}
+
+void bind_writer_core(nb::module_& module) {
+  nb::class_<Writer>(module, "WriterCore")
+      .def_static("open", open_any_writer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_static("open_fmvk", open_fmvk_writer)
+      .def_static("open_private",
+                  [](nb::handle address, Channel& channel, nb::handle on_change) {
+                    return open_private_writer(as_address(address).name, std::move(channel), Callback(on_change));
+                  })
+      .def_static("all_open", open_writers)
+      .def_prop_ro("is_open", &Writer::is_open)
+      .def_prop_ro("is_closed", &Writer::is_closed)
+      .def_prop_ro("is_private", [](const Writer& self) { return bool(self.on_change); })
+      .def_prop_ro("committed", [](Writer& self) { return self.is_inherited() ? 0 : self.committed(); })
+      .def("ending", [](const Writer& self) { return exception_for(self.ending()); })
+      .def("timed_out", [](Writer& self, nb::handle timeout) {
+             return exception_for(self.timed_out(as_timeout(timeout.ptr())));
+           }, nb::arg().none())
+      .def("status", [](Writer& self) { return as_dict(self.status()); })
+      .def("wait_for_readers",
+           [](Writer& self, uint32_t count, nb::handle timeout) {
+             Wait wait(python_caller(), as_timeout(timeout.ptr()));
+             self.wait_for_readers(count, wait);
+           },
+           nb::arg(), nb::arg().none())
+      .def("wait_for_gpu", wait_with<Writer, &Writer::wait_for_gpu>, nb::arg().none())
+      .def("arm", [](Writer& self) {
+             const Waiter::Ticket ticket = self.arm();
+             return Sleep{ticket.fd, [writer = self.shared_from_this(), ticket] { writer->disarm(ticket); }};
+           })
+      .def("close", &Writer::close, nb::arg().none())
+      .def("close_until_exit",
+           [](Writer& self, double patience_s, const Writer::Failure& if_late) {
+             self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
+           },
+           nb::arg(), nb::arg().none());
+  module.def("require_options_for_region", [](nb::handle address, bool has_gpu, bool has_group) {
+    require_options_for_region(as_address(address), has_gpu, has_group);
+  });
+}
+
+void bind_reader_core(nb::module_& module) {
+  nb::class_<ReaderOptions>(module, "ReaderOptions").def("__init__", init_options);
+  nb::class_<Connection>(module, "Connection").def_prop_ro("is_revoked", &Connection::is_revoked);
+  nb::class_<Reader>(module, "ReaderCore")
+      .def_static("open", open_any_reader)
+      .def_static("open_private",
+                  [](nb::handle address, Channel& channel, const ReaderOptions& options, nb::handle on_change) {
+                    return open_private_reader(as_address(address).name, std::move(channel), options, Callback(on_change));
+                  })
+      .def_prop_ro("held", &Reader::held)
+      .def_prop_ro("gpu", [](Reader& self) { return gpu_object(self.gpu()); })
+      .def("is_ready", [](Reader& self) { return self.is_ready(); })
+      .def("ending", [](Reader& self) {
+             const auto ending = self.ending();
+             return ending ? exception_for(*ending) : nb::none();
+           })
+      .def("timed_out", [](Reader& self, nb::handle timeout) {
+             return exception_for(self.timed_out(as_timeout(timeout.ptr())));
+           }, nb::arg().none())
+      .def("status", [](Reader& self) { return as_dict(self.status()); })
+      .def("wait_for_writer", wait_with<Reader, &Reader::wait_for_writer>, nb::arg().none())
+      .def("wake", &Reader::wake)
+      .def("arm", [](Reader& self) {
+             Reader::Watched watched = self.arm();
+             return Sleep{watched.ticket.fd, [keep = self.shared_from_this(), watched]() mutable {
+                            Waiter::sleep(watched.ticket, 0);
+                            watched.disarm();
+                          }};
+           })
+      .def("close", &Reader::close);
+  module.def("wait_for_any", wait_for_readers, nb::arg(), nb::arg().none());
+
+  nb::class_<WaitSet>(module, "WaitSet")
+      .def(nb::init<>())
+      .def("add", [](WaitSet& self, Reader& reader) { self.add(reader.shared_from_this()); })
+      .def("remove", &WaitSet::remove)
+      .def("wait", [](WaitSet& self, nb::handle timeout) {
+             Wait wait(python_caller(), as_timeout(timeout.ptr()));
+             return self.wait(wait);
+           }, nb::arg().none())
+      .def("interrupt", &WaitSet::interrupt)
+      .def("close", &WaitSet::close);
+}
+
+}  // namespace
+
+void bind_cores(nb::module_& module) {
+  nb::class_<Sleep>(module, "Sleep")
+      .def_ro("fd", &Sleep::fd)
+      .def("end", [](Sleep& self) {
+        if (self.end) std::exchange(self.end, nullptr)();
+      });
+  bind_writer_core(module);
+  bind_reader_core(module);
+}
+
+}  // namespace framelane

@@ -1,0 +1,28 @@
+// The per-frame half of framelane.Reader.
+#pragma once
+
+#include "lane/reader.h"
+#include "python/support.h"
+
+namespace framelane {
+
+struct ReaderObject {
+  PyObject ob_base;
+  PyObject* core_object;
+  Reader* core;
+  PyObject* frame_type;
+  PyObject* label;   // For traces,
+  int64_t asked_ns;  // as is the time since which a frame is wanted.
+  // Streams repeat their shape, so the last frame's layout spares a call into Python.
+  PyObject* layout;
+  uint64_t layout_id;
+  const Gpu* target;  // Where frames are wanted, if `has_target`.
+  bool has_target;
+  char always_moves;  // Even those that are there already.
+  char is_polled;     // Frames come from the reader's _poll(), and not from the core.
+};
+
+ReaderObject& as_reader(PyObject* object);
+void note_asking(ReaderObject& reader);
+
+}  // namespace framelane

@@ -1,0 +1,243 @@
+// Addresses, sockets and regions, for servers, monitors and the FMVK format.
+#include "python/transport.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/callbacks.h"
+#include "transport/announcement.h"
+#include "transport/connector.h"
+#include "transport/region_file.h"
+
+namespace framelane {
+namespace {
+
+constexpr const char* kKinds[] = {"socket", "ivshmem", "fmvk"};
+
+std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+std::string as_path(nb::handle path) {
+  return as_string(nb::bytes(owned(PyUnicode_EncodeFSDefault(nb::str(path).ptr()))));
+}
+
+double in_seconds(int64_t ns) { return static_cast<double>(ns) / kSecond; }
+
+// A server's own messages are bytes, and a Status is a dict. Of the others only the type matters.
+nb::object as_python(Received& received) {
+  if (const auto* refusal = received.as<Refusal>()) throw error_of(*refusal);
+  nb::object message = nb::str(received.as<Inquiry>() ? "Inquiry" : "other");
+  if (const auto* own = received.as<ServiceMessage>()) message = as_bytes(own->bytes);
+  if (const auto* status = received.as<Status>()) message = as_dict(*status);
+  return nb::make_tuple(message, std::move(received.files));
+}
+
+void post_greeting(const Callback& callback, Channel channel, Received received) {
+  const auto kept = std::make_shared<std::pair<Channel, Received>>(std::move(channel), std::move(received));
+  callback.post([kept] {
+    const nb::object greeting = as_python(kept->second);
+    return nb::make_tuple(std::move(kept->first), greeting[0], greeting[1]);
+  });
+}
+
+// Something of the link thread's that Python owns.
+template <class Part>
+struct Owned : Resident {
+  void abandon() override { part.reset(); }
+  void close() {
+    const LinkLock link;
+    part.reset();
+    remove_resident(this);
+  }
+  std::optional<Part> part;
+};
+
+auto open_acceptor(nb::handle address, Group group, nb::handle on_greeting) {
+  const Address place = as_address(address);
+  const auto greet = [callback = Callback(on_greeting)](Channel& channel, Received& first) {
+    if (first.as<Refusal>()) throw Error(ErrorKind::kProtocol, "the peer sent a message out of turn");
+    post_greeting(callback, std::move(channel), std::move(first));
+  };
+  const auto owned = std::make_shared<Owned<Acceptor>>();
+  outlast_handover(python_caller(), [&] {
+    owned->part.emplace(place, group, Acceptor::Owner{greet, {}, {}});
+    add_resident(owned);
+  });
+  return owned;
+}
+
+auto open_connector(nb::handle address, const nb::bytes& greeting, nb::handle on_answer,
+                    nb::handle on_failure) {
+  Handshake::Owner owner{
+      ServiceMessage{as_string(greeting)},
+      {},
+      [callback = Callback(on_answer)](Channel channel, Received answer) {
+        post_greeting(callback, std::move(channel), std::move(answer));
+      },
+      [callback = Callback(on_failure)](const Error& error) {
+        callback.post([error] { return nb::make_tuple(exception_for(error)); });
+      }};
+  const std::string path = as_address(address).path;
+  const auto owned = std::make_shared<Owned<Connector>>();
+  const LinkLock link;
+  owned->part.emplace(path, std::move(owner));
+  add_resident(owned);
+  return owned;
+}
+
+template <auto Method>
+void call_connector(Owned<Connector>& self) {
+  const LinkLock link;
+  if (self.part) ((*self.part).*Method)();
+}
+
+void bind_addresses(nb::module_& module) {
+  module.def("parse_address", [](const nb::bytes& text, bool is_path) {
+    const Address address = (is_path ? socket_at : parse_address)(as_string(text));
+    return nb::make_tuple(as_bytes(address.path), kKinds[int(address.kind)]);
+  });
+  module.def("lane_folder", [] { return as_bytes(lane_folder()); });
+  module.def("check_lane_folder", [] { check_folder_of(lane_folder() + "/" + kSocketSuffix); });
+  module.def("sweep_lane_folder", sweep_lane_folder);
+  module.def("ivshmem_devices", ivshmem_devices);
+  module.def("group_named", [](const nb::bytes& name) { return group_named(as_string(name)); });
+  module.def("has_full_backlog", [](nb::handle address) {
+    return connect_to(new_socket().get(), as_address(address).path) == EAGAIN;
+  });
+}
+
+void bind_channel(nb::module_& module) {
+  nb::class_<Channel>(module, "Channel")
+      .def("__init__", [](Channel* self, Descriptor& file) { new (self) Channel(std::move(file)); })
+      .def_static("connect", [](nb::handle address) { return Channel::connect(as_address(address).path); })
+      .def_static("create_pair", &Channel::create_pair)
+      .def("fileno", &Channel::fd)
+      .def_prop_ro("pid", [](const Channel& self) { return self.peer().pid; })
+      .def_prop_ro("uid", [](const Channel& self) { return self.peer().uid; })
+      .def("send", [](const Channel& self, const nb::bytes& bytes, const std::vector<int>& fds) {
+             return self && self.send(ServiceMessage{as_string(bytes)}, fds);
+           })
+      .def("ask_for_status", [](const Channel& self) { return self.send(Inquiry{}); })
+      .def("ask_for_samples",
+           [](const Channel& self, std::optional<double> interval_us, bool gpu, int socket) {
+             const uint64_t flags = (interval_us ? Sample::kHasInterval : 0) | (gpu ? Sample::kWithGpu : 0);
+             return self.send(Sample{interval_us.value_or(0), flags}, {socket});
+           },
+           nb::arg().none(), nb::arg(), nb::arg())
+      .def("refuse", [](const Channel& self, const nb::bytes& reason, bool for_a_limit) {
+             const ErrorKind kind = for_a_limit ? ErrorKind::kLimitExceeded : ErrorKind::kProtocol;
+             if (self) self.refuse(Error(kind, as_string(reason)));
+           })
+      .def("receive", [](const Channel& self) {
+             std::optional<Received> received = self.receive();
+             return received ? as_python(*received) : nb::none();
+           })
+      .def("receive_status", [](const Channel& self) {
+             std::optional<Received> received = self.receive(kMaxStatusSize);
+             return received ? nb::object(as_python(*received)[0]) : nb::none();
+           })
+      .def("close", &Channel::close);
+
+  nb::class_<Owned<Acceptor>>(module, "Acceptor")
+      .def_static("open", open_acceptor, nb::arg(), nb::arg().none(), nb::arg())
+      .def("close", &Owned<Acceptor>::close);
+
+  nb::class_<Owned<Connector>>(module, "Connector")
+      .def_static("open", open_connector)
+      .def("start", call_connector<&Connector::start>)
+      .def("retry_later", call_connector<&Connector::retry_later>)
+      .def_prop_ro("finds_nobody", [](Owned<Connector>& self) {
+                     const LinkLock link;
+                     return self.part && self.part->finds_nobody();
+                   })
+      .def("explain_wait", [](Owned<Connector>& self) {
+             std::string text;
+             if (const LinkLock link; self.part) text = self.part->explain_wait("server");
+             return as_text(text);
+           })
+      .def("close", &Owned<Connector>::close);
+}
+
+void bind_region_file(nb::module_& module) {
+  nb::class_<RegionFile>(module, "RegionFile")
+      .def("__init__", [](RegionFile* self, nb::handle address, bool writable) {
+             new (self) RegionFile(as_address(address), writable);
+           })
+      .def_static("explain_absence", [](nb::handle address) {
+                    const auto absence = RegionFile::explain_absence(as_address(address));
+                    return absence ? as_text(*absence) : nb::none();
+                  })
+      .def_ro("size", &RegionFile::size)
+      .def("address_of", [](const RegionFile& self, uint64_t offset) {
+             return reinterpret_cast<uintptr_t>(self.at(offset));
+           })
+      .def("is_in_use", [](const RegionFile& self, bool to_write) {
+             return self.is_in_use(to_write ? ErrorKind::kNameInUse : ErrorKind::kProtocol);
+           })
+      .def("is_replaced", &RegionFile::is_replaced)
+      .def("taken", [](const RegionFile& self) { return exception_for(self.taken()); })
+      .def("inspect_lane", [](const RegionFile& self) {
+        const auto found = inspect_lane(self);
+        return found ? nb::object(nb::make_tuple(as_dict(found->status), found->beat, found->frame_bytes))
+                     : nb::none();
+      });
+}
+
+}  // namespace
+
+Address as_address(nb::handle address) {
+  const std::string kind = nb::cast<std::string>(address.attr("kind"));
+  const auto index = std::find(std::begin(kKinds), std::end(kKinds), kind) - kKinds;
+  const nb::bytes name(owned(PyUnicode_AsEncodedString(address.attr("name").ptr(), "utf-8", "backslashreplace")));
+  return {as_string(name), as_path(address.attr("path")), static_cast<Address::Kind>(index)};
+}
+
+nb::dict as_dict(const ReaderStatus& status) {
+  nb::dict fields;
+  fields["name"] = as_text(status.join.name.view());
+  fields["pid"] = status.join.pid;
+  fields["mode"] = status.join.is_fifo() ? "fifo" : "latest";
+  fields["depth"] = status.join.depth;
+  fields["max_held"] = status.join.max_held;
+  fields["latency_us"] = status.join.latency_us;
+  fields["attached"] = status.is_attached != 0;
+  fields["received"] = status.received;
+  fields["dropped"] = status.dropped;
+  fields["unread"] = status.unread;
+  fields["held"] = status.held;
+  fields["behind_s"] = in_seconds(status.behind_ns);
+  fields["latency_s"] = in_seconds(status.latency_ns);
+  fields["stalled_s"] = in_seconds(status.stalled_ns);
+  return fields;
+}
+
+nb::dict as_dict(const Status& status) {
+  const WriterStatus& writer = status.writer;
+  nb::list readers;
+  for (const ReaderStatus& reader : status.readers) readers.append(as_dict(reader));
+  nb::dict fields;
+  fields["name"] = as_text(writer.name.view());
+  fields["pid"] = writer.pid;
+  fields["device"] = writer.gpu_ordinal < 0 ? "cpu" : concat("cuda:", writer.gpu_ordinal);
+  fields["epoch"] = writer.epoch;
+  fields["frames"] = writer.frames;
+  fields["bytes_published"] = writer.bytes_published;
+  fields["bytes_copied"] = writer.bytes_copied;
+  fields["drafts_copied"] = writer.drafts_copied;
+  fields["pool_bytes"] = writer.pool_bytes;
+  fields["slots"] = writer.slots;
+  fields["waited_s"] = in_seconds(writer.waited_ns);
+  fields["readers"] = readers;
+  return fields;
+}
+
+void bind_transport(nb::module_& module) {
+  bind_addresses(module);
+  bind_channel(module);
+  bind_region_file(module);
+}
+
+}  // namespace framelane

@@ -1,0 +1,187 @@
+"""All that the server, the recorder and the bridge need of a lane beyond its public API."""
+
+import operator
+import select
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from framelane import _native
+from framelane._native import Channel
+from framelane.errors import Error
+from framelane.lane import endings
+from framelane.lane.address import Address
+from framelane.lane.frame import Contents, Draft, Frame
+from framelane.lane.meta import MAX_META_BYTES, decode_meta, encode_meta
+from framelane.lane.reader import Reader, reader_options
+from framelane.lane.waiting import armed, check_timeout
+from framelane.lane.writer import Writer
+from framelane.memory.layout import Layout
+
+__all__ = [
+    "MAX_META_BYTES",
+    "Contents",
+    "PrivateReader",
+    "PrivateWriter",
+    "ReaderSet",
+    "check_timeout",
+    "decode_meta",
+    "encode_meta",
+    "encoded_meta_of",
+    "fail",
+    "has_default_timestamp",
+    "layout_of_frame",
+    "lease_of",
+    "loan_like",
+    "published_ns_of",
+    "raw_arrays",
+    "reset_timestamp",
+    "set_timestamp",
+    "skip",
+]
+
+_BYTE = np.dtype(np.uint8)
+_MAX_SKIPPED = 1 << 62
+_Owner = TypeVar("_Owner")
+
+layout_of_frame: Callable[[Contents], Layout] = operator.attrgetter("_layout")
+lease_of: Callable[[Contents], _native.Lease] = Contents._held
+encoded_meta_of: Callable[[Frame], bytes | None] = operator.attrgetter("_encoded_meta")
+published_ns_of: Callable[[Frame], int] = operator.attrgetter("_published_ns")
+# Whether its timestamp is a time on this machine's monotonic clock, and not one that a user chose.
+has_default_timestamp: Callable[[Frame], bool] = operator.attrgetter("_is_monotonic")
+
+
+def set_timestamp(draft: Draft, timestamp_ns: int, *, is_default: bool) -> None:
+    draft.timestamp_ns, draft._is_monotonic = timestamp_ns, is_default
+
+
+def reset_timestamp(frame: Frame) -> None:
+    """To the time of publishing."""
+    frame._timestamp_ns = frame._published_ns
+
+
+def raw_arrays(contents: Contents) -> list[memoryview]:
+    """One view for each array that is not empty. The padding between them is left out."""
+    lease, layout, writable = contents._held(), contents._layout, contents._writable
+    return [
+        _native.numpy_view(lease, lease.address + offset, _BYTE, (size,), (), writable).data
+        for spec, offset in zip(layout.specs, layout.offsets, strict=True)
+        if (size := spec.nbytes)
+    ]
+
+
+def loan_like(layout: Layout, writer: Writer) -> Draft:
+    """The caller may keep `raw_arrays` of it, but must not write to them after publishing."""
+    if layout.is_dict:
+        named = {name or "": (shape, dtype) for name, dtype, shape in layout.specs}
+        return writer.loan(named, protect=False)
+    return writer.loan(layout.specs[0].shape, layout.specs[0].dtype, protect=False)
+
+
+def skip(writer: Writer, count: int) -> None:
+    """Leave a gap in the seqs, which readers count as dropped."""
+    writer._skipped = min(writer._skipped + count, _MAX_SKIPPED)
+
+
+def fail(writer: Writer, cause: str | None) -> None:
+    """Close it. With a cause, readers get PeerDied."""
+    writer._close(cause)
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """The collector cannot see what the core refers to, and so could never free the owner."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if (alive := reference()) is not None:
+            alive()
+
+    return call
+
+
+class PrivateWriter(Writer):
+    """A lane to one peer, over a connected socket, which it takes over.
+
+    `on_change`, a bound method, is called on another thread when the peer joins or the lane ends.
+    """
+
+    def __init__(self, owner: Address, channel: Channel, on_change: Callable[[], None]) -> None:
+        endings.watch()
+        self._adopt(owner, _native.WriterCore.open_private(owner, channel, _weakly(on_change)))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._core.is_closed
+
+    def close_at_once(self, failure: str | None = None) -> None:
+        """Without waiting for the GPU."""
+        self._core.close(failure)
+
+
+class PrivateReader(Reader):
+    """The other end of a PrivateWriter."""
+
+    def __init__(
+        self,
+        owner: Address,
+        channel: Channel,
+        on_change: Callable[[], None],
+        *,
+        depth: int,
+        max_held: int,
+        spin_us: float | None = None,
+    ) -> None:
+        options = reader_options(
+            "private", is_fifo=True, depth=depth, max_held=max_held, spin_us=spin_us
+        )
+        core = _native.ReaderCore.open_private(owner, channel, options, _weakly(on_change))
+        self._bind(core, Frame, None, None)
+        self._address = owner
+        self.is_ready = core.is_ready  # Whether read() would return or raise without waiting.
+        self.wake = core.wake  # Ends a `sleep`.
+
+    @property
+    def held(self) -> int:
+        return self._core.held
+
+    def ending(self) -> Error | None:
+        return self._core.ending()
+
+    def sleep(self, seconds: float, has_work: Callable[[], object]) -> None:
+        """Until there is news. `has_work` is asked once none can be missed."""
+        with armed(self._core) as fd:
+            if fd >= 0 and not has_work():
+                poll = select.poll()
+                poll.register(fd, select.POLLIN)
+                poll.poll(seconds * 1000)
+
+
+class ReaderSet(Generic[_Owner]):
+    """One thread's wait on many readers, on which nobody else may sleep."""
+
+    def __init__(self) -> None:
+        self._set = _native.WaitSet()
+        self._owners: dict[_native.ReaderCore, _Owner] = {}
+
+    def add(self, reader: Reader, owner: _Owner) -> None:
+        self._owners[reader._core] = owner
+        self._set.add(reader._core)
+
+    def remove(self, reader: Reader) -> None:
+        self._set.remove(reader._core)
+        self._owners.pop(reader._core, None)
+
+    def wait(self, timeout: float | None) -> list[_Owner]:
+        """The owners of those that are ready. Empty after a timeout, and from `interrupt` on."""
+        owners = map(self._owners.get, self._set.wait(timeout))
+        return [owner for owner in owners if owner is not None]
+
+    def interrupt(self) -> None:
+        self._set.interrupt()
+
+    def close(self) -> None:
+        self._set.close()
+        self._owners.clear()

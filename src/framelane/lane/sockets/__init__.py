@@ -1,1 +1,0 @@
-"""The ends of lanes that meet over a Unix socket."""

@@ -1,1 +1,0 @@
-"""The ends of `ivshmem:` and `fmvk:` lanes, which have no socket."""

@@ -1,1 +1,0 @@
-"""Addresses, and the sockets over which processes meet and pass descriptors."""

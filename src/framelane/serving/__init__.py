@@ -1,0 +1,1 @@
+"""A function that many processes call: what its two sides share."""

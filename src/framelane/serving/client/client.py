@@ -1,0 +1,195 @@
+"""Client: calls a Server's function from another process."""
+
+import contextlib
+import gc
+import operator
+import os
+import weakref
+from concurrent.futures import Future
+from typing import Any, Self
+
+import msgspec
+
+from framelane.errors import LimitExceeded, Timeout
+from framelane.lane.address import parse_socket_address
+from framelane.lane.frame import Frame
+from framelane.lane.internal import check_timeout, encode_meta, reset_timestamp
+from framelane.serving.client.connection import ServerConnection
+from framelane.serving.client.pending_calls import Call
+from framelane.serving.client.state import ClientState
+from framelane.serving.snapshot import snapshot
+from framelane.serving.wire import MAX_IN_FLIGHT
+
+_MAX_HELD = 512
+
+
+class Client:
+    """Calls the server at `address`. It needs no GPU, and threads and tasks may share it.
+
+    Args:
+        wait: whether to return only once connected, within `connect_timeout` seconds. Otherwise it
+            connects in the background, whenever a server appears, and calls wait for that.
+        reconnect: whether calls wait for the next server when one stops or dies. Calls that were
+            in flight fail all the same, and are never sent again.
+        max_held: how many replies of `call_frame` may be held at once.
+        spin_us: how long a call polls for its reply before sleeping. None adapts, and 0 never
+            polls. Polling for the whole call takes a core, and spares the server a wait for it.
+
+    Raises:
+        Timeout: no server appeared in time.
+        AccessDenied: the server or the lane folder belongs to another user.
+        LimitExceeded: the server has all the clients that it can take.
+    """
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str],
+        *,
+        wait: bool = True,
+        connect_timeout: float | None = 60,
+        reconnect: bool = False,
+        max_held: int = 8,
+        spin_us: float | None = None,
+    ) -> None:
+        self._address = parse_socket_address(address)
+        self._max_held = operator.index(max_held)
+        if not 1 <= self._max_held <= _MAX_HELD:
+            raise ValueError(f"max_held must be 1 to {_MAX_HELD}, not {max_held}")
+        if spin_us is not None and not spin_us >= 0:
+            raise ValueError(f"spin_us must be 0 or more, not {spin_us}")
+        seconds = check_timeout(connect_timeout, "connect_timeout")
+        state = self._state = ClientState(self._address, spin_us, reconnect=reconnect)
+        weakref.finalize(self, state.close_unattended).atexit = False
+        try:
+            state.open()
+            if wait:
+                state.wait_for_server(seconds)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Any:
+        """Run the server's function on an array or a dict of arrays, and return its result.
+
+        The result is a private NumPy array, or a dict of them. `data` is copied, except for an
+        array inside a Memory, which a server of the same user reads in place during the call.
+
+        Raises:
+            RemoteError: the function raised, or returned something that cannot be sent.
+            Timeout: no reply came in time. The call may still run, and its reply is dropped.
+            ServerStopped: the server stopped without running the call.
+            PeerDied: the server died.
+        """
+        call = Call(check_timeout(timeout), None, as_frame=False, copy=None)
+        return self._send(call, data, meta).calls.wait_for(call)
+
+    def call_frame(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Frame:
+        """Like `call`, but the result is a Frame, with no copy. It counts toward `max_held`."""
+        connection = self._state.connection
+        if connection is not None and not self._has_room_for_frame(connection):
+            raise LimitExceeded(
+                f"this client already holds {self._max_held} replies of server {self._address}. "
+                "Use call(), which returns a copy, or raise max_held."
+            )
+        call = Call(check_timeout(timeout), None, as_frame=True, copy=None)
+        frame: Frame = self._send(call, data, meta).calls.wait_for(call)
+        reset_timestamp(frame)  # It was the tag.
+        return frame
+
+    def submit(
+        self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
+    ) -> Future[Any]:
+        """Like `call`, but it returns a Future as soon as the request is sent.
+
+        `data` may be reused at once. With `copy=False` an array inside a Memory is not copied, and
+        must stay unchanged until the reply. It waits, within `timeout`, while there is no server or
+        128 calls are in flight.
+        """
+        future = self._new_future()
+        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
+        self._send(call, data, meta).calls.summon_receiver(call.deadline)
+        return future
+
+    async def acall(
+        self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
+    ) -> Any:
+        """Like `submit`, for asyncio. It copies `data` before it first lets another task run.
+
+        When cancelled, the call may still run.
+        """
+        import asyncio
+
+        future = self._new_future()
+        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
+        sent = self._try_to_send(call, data, meta)
+        if isinstance(sent, Future):  # Other tasks may reuse the arguments while this one waits.
+            data = snapshot(data) if copy else data
+            meta = None if meta is None else msgspec.Raw(encode_meta(meta))
+        while isinstance(sent, Future):
+            change = asyncio.wrap_future(sent)
+            try:
+                await asyncio.wait([change], timeout=call.time_left())
+            finally:
+                change.cancel()  # Or it would be woken on a loop that has closed.
+            sent = self._try_to_send(call, data, meta)
+        sent.calls.summon_receiver(call.deadline)
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Leave the server. Calls in flight raise Closed, and replies that were read stay valid."""
+        self._state.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client of server {self._address}{', ended' if self._state.ending else ''}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Client cannot be pickled. Pass its address, and open it over there.")
+
+    def _has_room_for_frame(self, connection: ServerConnection) -> bool:
+        """Frames that only garbage holds must not count."""
+        for generation in range(3):
+            if connection.calls.frames_held < self._max_held:
+                return True
+            gc.collect(generation)
+        return connection.calls.frames_held < self._max_held
+
+    def _new_future(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.add_done_callback(self._note_done)  # Which also keeps the client open for the call.
+        return future
+
+    def _note_done(self, future: Future[Any]) -> None:
+        if future.cancelled():  # Only this ends a concurrent.futures.wait for it.
+            future.set_running_or_notify_cancel()
+
+    def _send(self, call: Call, data: Any, meta: Any) -> ServerConnection:
+        while isinstance(sent := self._try_to_send(call, data, meta), Future):
+            if (connection := self._state.connection) is not None:
+                connection.calls.summon_receiver()
+                connection.calls.stand_in_until(sent.done, call)
+            with contextlib.suppress(TimeoutError):
+                sent.result(call.time_left())
+        return sent
+
+    def _try_to_send(self, call: Call, data: Any, meta: Any) -> ServerConnection | Future[None]:
+        """The connection that took the call, or what to wait for before trying again."""
+        state = self._state
+        if (connection := state.connection) is not None and connection.send(call, data, meta):
+            return connection
+        state.raise_if_ended()  # First, since in a fork the lock below may never be free.
+        change = state.next_change()
+        if (connection := state.connection) is not None and connection.send(call, data, meta):
+            return connection
+        state.raise_if_ended()
+        if call.time_left() == 0:
+            cause = (
+                "there is none" if connection is None else f"{MAX_IN_FLIGHT} calls are unanswered"
+            )
+            raise Timeout(f"could not call server {self._address} in {call.timeout:g} s: {cause}")
+        return change

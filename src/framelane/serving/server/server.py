@@ -1,0 +1,155 @@
+"""Server: runs one function for many client processes, on one or more devices."""
+
+import contextlib
+import operator
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
+
+from framelane._signals import StopHandler
+from framelane.errors import Closed
+from framelane.lane.address import parse_socket_address, resolve_group
+from framelane.serving.server.backends.choice import choose
+from framelane.serving.server.scheduler import Scheduler
+from framelane.serving.server.state import ServerState
+from framelane.serving.server.worker import Task
+from framelane.serving.stats import ServerStats
+
+_MAX_WORKERS = 1024
+
+
+class Server:
+    """Serves `fn` under `address`, on threads of its own, from now until it is closed.
+
+    `fn` gets an array, or a dict of arrays, on `device`, with its worker's stream current. It
+    returns an array or a dict. What it raises becomes a RemoteError in the client at fault.
+
+    Args:
+        device: "cpu", "cuda[:N]" or "opencl[:N]", or a list, which the workers share out.
+        arrays: the type that `fn` gets: "numpy", "torch", "cupy", "pyopencl" or "dlpack". By
+            default torch on CUDA or for a torch module, pyopencl on OpenCL, and otherwise NumPy.
+        max_batch: stacks up to so many waiting requests of equal shape and type along a new first
+            axis. The result has that axis too, or is a list with one result for each request.
+            To check that, or after a failure, `fn` may be given a request again.
+        max_wait_us: how long a request may wait for its batch to fill. None waits only for clients
+            that were just answered and tend to call right back, so a lone client never waits.
+        workers: how many threads call `fn`, and at least one for each device. 0 means one for each
+            usable CPU. A result is copied after `fn` returns, so threads must not share its buffer.
+        copy: whether inputs are private and writable. False allows read-only views of the client's
+            memory.
+        with_meta: whether `fn` also gets the call's meta, or with `max_batch` a list of them.
+        group: the name or id of a Unix group whose members may call too.
+        stream: a CUDA stream for the only worker, in place of one of its own.
+
+    Raises:
+        NameInUse: a live process has this address.
+        DeviceError: a device is missing, or a worker could not start on it.
+    """
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str],
+        fn: Callable[..., Any],
+        *,
+        device: str | Sequence[str] = "cpu",
+        arrays: Literal["numpy", "torch", "cupy", "pyopencl", "dlpack"] | None = None,
+        max_batch: int | None = None,
+        max_wait_us: float | None = None,
+        workers: int = 1,
+        copy: bool = True,
+        with_meta: bool = False,
+        group: str | int | None = None,
+        stream: Any = None,
+    ) -> None:
+        self._address, gid = parse_socket_address(address), resolve_group(group)
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, and {type(fn).__name__} is not")
+        if max_batch is not None and operator.index(max_batch) < 1:
+            raise ValueError(f"max_batch must be 1 or more, or None, not {max_batch}")
+        if max_wait_us is not None and (max_batch is None or not 0 <= max_wait_us <= 1e12):
+            raise ValueError("max_wait_us must be 0 or more, and needs max_batch")
+        if not 0 <= operator.index(workers) <= _MAX_WORKERS:
+            raise ValueError(f"workers must be 0 to {_MAX_WORKERS}, not {workers}")
+        devices = list(device) if isinstance(device, list | tuple) else [device]
+        if not devices:
+            raise ValueError("device is an empty list")
+        if stream is not None and (workers != 1 or [str(d)[:4] for d in devices] != ["cuda"]):
+            raise ValueError("stream is for one worker on one CUDA device")
+        choices = choose(devices, arrays, fn, stream, copy=copy)
+        count = max(workers or len(os.sched_getaffinity(0)), len(choices))
+
+        scheduler = Scheduler(max_batch, max_wait_us)
+        self._state = ServerState(
+            self._address, Task(self._address.name, fn, max_batch, with_meta), scheduler
+        )
+        try:
+            self._state.open([choices[n % len(choices)] for n in range(count)], gid)
+        except BaseException:
+            self.close()
+            raise
+
+    def serve_forever(self) -> None:
+        """Wait for SIGTERM, SIGINT or `close()`, and then close. SIGHUP is ignored meanwhile.
+
+        Signals are handled only on the main thread. Another, over a second later, has its usual
+        effect, in case a running call never ends.
+
+        Raises:
+            DeviceError: a kernel left the GPU unusable, which stops the server.
+        """
+        state = self._state
+        if state.control.inherited:
+            raise Closed(f"server {self._address} belongs to the process that this one forked from")
+        stopping = [signal.SIGTERM, signal.SIGINT]
+        stop = StopHandler(lambda: state.alarm.put(None))
+        stop.insist = {number: signal.getsignal(number) for number in stopping}
+        with _handling([signal.SIGHUP], lambda *_: None), _handling(stopping, stop):
+            while not _is_rung(state):
+                pass
+            self.close()
+        if state.failure is not None:
+            raise state.failure
+
+    def stats(self) -> ServerStats:
+        """The calls and batches so far, and where their time went."""
+        if self._state.control.inherited:
+            raise Closed(f"server {self._address} belongs to the process that this one forked from")
+        return self._state.stats()
+
+    def close(self) -> None:
+        """Stop. Queued calls get ServerStopped at once, and this waits for the running ones."""
+        self._state.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Server {self._address}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Server cannot be pickled. Start it in the process that will serve.")
+
+
+def _is_rung(state: ServerState) -> bool:
+    """In slices, since a signal that another thread receives does not end this one's sleep."""
+    with contextlib.suppress(queue.Empty):
+        state.alarm.get(timeout=0.2)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _handling(signals: list[signal.Signals], handler: Callable[..., None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in signals if is_main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)

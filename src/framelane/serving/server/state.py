@@ -1,0 +1,213 @@
+"""All that a Server owns: its address, its clients and its worker threads."""
+
+import atexit
+import collections
+import os
+import queue
+import resource
+import threading
+
+import msgspec
+
+from framelane._native import Acceptor, Channel, Descriptor
+from framelane.errors import LimitExceeded, ProtocolError
+from framelane.lane.address import Address
+from framelane.serving import wire
+from framelane.serving.control_thread import get_control_thread, log, residents
+from framelane.serving.server.backends.choice import Choice
+from framelane.serving.server.connection import ClientConnection
+from framelane.serving.server.scheduler import Scheduler
+from framelane.serving.server.worker import Task, Worker
+from framelane.serving.stats import ServerStats, Tally
+
+MAX_CLIENTS = 1024
+_DESCRIPTORS_WANTED = 32 * MAX_CLIENTS
+_PATIENCE_AT_EXIT_S = 5
+
+
+class ServerState:
+    def __init__(self, address: Address, task: Task, scheduler: Scheduler) -> None:
+        self.address = address
+        self.control = get_control_thread()
+        self.failure: BaseException | None = None  # What stopped it, if not a request to.
+        # Gets an item once it is stopping. Unlike an Event, it is safe in a signal handler.
+        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._task = task
+        self._scheduler = scheduler
+        self._acceptor: Acceptor | None = None
+        self._clients: set[ClientConnection] = set()
+        self._threads: list[threading.Thread] = []
+        self._working = 0
+        self._is_shut = False  # To newcomers.
+        self._shortage: str | None = None  # The last that was logged.
+        self._tallies: list[Tally] = []
+        self._devices: tuple[str, ...] = ()
+
+    def open(self, choices: list[Choice], group: int | None) -> None:
+        """Starts a worker for each choice, and takes the address only once all of them run."""
+        self._devices = tuple(dict.fromkeys(choice.device for choice in choices))
+        self.control.call(lambda: self.control.residents.add(self))
+        started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        for number, choice in enumerate(choices):
+            self._tallies.append(Tally())
+            thread = threading.Thread(
+                target=self._work,
+                args=(choice, self._tallies[-1], started),
+                name=f"framelane-worker-{number}",
+                daemon=True,
+            )
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise LimitExceeded(
+                    f"worker {number + 1} of {len(choices)} could not start ({error}). "
+                    "Use fewer, or check ulimit -u and ulimit -v."
+                ) from None
+            self._threads.append(thread)
+            if (failure := started.get()) is not None:
+                raise failure
+        _allow_descriptors()
+        acceptor = Acceptor.open(self.address, group, self._post_greeting)
+        self.control.call(lambda: self._keep(acceptor))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Returns once the running calls have finished, unless one of them is the caller."""
+        if self.control.inherited:
+            return
+        self._stop()
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join(timeout)
+            self.control.call(self._shut)
+
+    def abandon(self) -> None:
+        self._shut()
+
+    def stats(self) -> ServerStats:
+        tallies = self._tallies
+        sizes = sum((t.batch_sizes.copy() for t in tallies), collections.Counter[int]())
+        clients = list(self._clients)
+        return ServerStats(
+            name=self.address.name,
+            pid=os.getpid(),
+            devices=self._devices,
+            workers=len(tallies),
+            clients=len(clients),
+            calls=sum(t.calls for t in tallies),
+            failures=sum(t.failures for t in tallies),
+            bytes_received=sum(t.bytes_received for t in tallies),
+            pool_bytes=sum(client.pool_bytes for client in clients),
+            queued=self._scheduler.queued + sum(client.unread for client in clients),
+            batch_sizes=dict(sorted(sizes.items())),
+            queue_s=sum(t.queue_ns for t in tallies) / 1e9,
+            copy_s=sum(t.copy_ns for t in tallies) / 1e9,
+            compute_s=sum(t.compute_ns for t in tallies) / 1e9,
+        )
+
+    def _work(
+        self, choice: Choice, tally: Tally, started: queue.SimpleQueue[BaseException | None]
+    ) -> None:
+        try:
+            backend = choice.make_backend()
+        except BaseException as error:
+            started.put(error)
+            return
+        self.control.call(lambda: self._count_workers(+1))
+        started.put(None)
+        try:
+            Worker(self._task, self._scheduler, backend, tally).run()
+        except BaseException as error:
+            log.error("server %s stops: %s", self.address, str(error))
+            self.failure = self.failure or error
+            self._stop()
+        finally:
+            backend.close()
+            self.control.call(lambda: self._count_workers(-1))
+
+    def _post_greeting(self, channel: Channel, message: object, files: list[Descriptor]) -> None:
+        self.control.post(lambda: self._greet(channel, message))
+
+    def _stop(self) -> None:
+        self.control.call(self._stop_accepting)
+        self._scheduler.stop()
+        self.alarm.put(None)
+
+    # The rest is for the control thread only.
+
+    def _count_workers(self, change: int) -> None:
+        self._working += change
+        if self._working == 0:
+            self._shut()
+
+    def _keep(self, acceptor: Acceptor) -> None:
+        self._acceptor = acceptor
+        if self._is_shut:
+            self._stop_accepting()
+
+    def _greet(self, channel: Channel, message: object) -> None:
+        try:
+            if self._is_shut:
+                pass
+            elif message == "Inquiry":
+                channel.send(msgspec.msgpack.encode(self.stats()), [])
+            elif not isinstance(wire.decode(message), wire.Connect):
+                raise ProtocolError("this is a server. Call it with a Client.")
+            elif len(self._clients) >= MAX_CLIENTS:
+                limit = (
+                    f"a server has at most {MAX_CLIENTS} clients. Threads and tasks can share one."
+                )
+                wire.refuse(channel, LimitExceeded(limit))
+            else:
+                return self._admit(channel)
+        except ProtocolError as error:
+            log.warning("%s dropped pid %d: %s", self.address, channel.pid, str(error))
+            wire.refuse(channel, error)
+        except LimitExceeded as error:  # It is ours, so the client is left to connect again.
+            if str(error) != self._shortage:
+                log.warning("%s cannot let a newcomer in: %s", self.address, str(error))
+            self._shortage = str(error)
+        except BlockingIOError:
+            pass
+        return channel.close()
+
+    def _admit(self, channel: Channel) -> None:
+        client = ClientConnection(self.control, self.address, channel, self._forget)
+        self._clients.add(client)
+        self._shortage = None
+        try:
+            self._scheduler.readers.add(client.requests, client)
+        except LimitExceeded as error:
+            client.dismiss(error)
+
+    def _forget(self, client: ClientConnection) -> None:
+        self._clients.discard(client)
+        self._scheduler.readers.remove(client.requests)
+
+    def _stop_accepting(self) -> None:
+        self._is_shut = True
+        acceptor, self._acceptor = self._acceptor, None
+        if acceptor is not None:
+            acceptor.close()
+            for client in [] if self.control.inherited else self._clients:
+                client.announce_stop()
+
+    def _shut(self) -> None:
+        self.control.residents.discard(self)
+        self._stop_accepting()
+        for client in list(self._clients):
+            client.close(failed=self.failure is not None)
+        self._scheduler.readers.close()
+
+
+def _allow_descriptors() -> None:
+    """A client takes about a dozen, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < _DESCRIPTORS_WANTED:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(_DESCRIPTORS_WANTED, hard), hard))
+
+
+@atexit.register
+def _close_open_servers() -> None:
+    for resident in residents():
+        if isinstance(resident, ServerState):
+            resident.close(_PATIENCE_AT_EXIT_S)
