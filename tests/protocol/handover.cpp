@@ -5,8 +5,7 @@
 
 #include <cstdlib>
 
-#include "protocol/reader_side.h"
-#include "protocol/writer_side.h"
+#include "protocol/slots.h"
 
 using namespace framelane;
 

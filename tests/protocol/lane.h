@@ -1,165 +1,202 @@
-// Both ends of a lane in one process: the real core, with a little C++ where Python would be.
+// Both ends of a lane in one process: the real Writer and Reader, over a transport with no socket.
+// Blocks lie on the heap, so that sanitizers see every access to a frame.
 #pragma once
 
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <vector>
 
-#include "core/copy.h"
-#include "core/reader_core.h"
-#include "core/writer_core.h"
+#include "lane/reader.h"
+#include "lane/writer.h"
+#include "os/copy.h"
+#include "require.h"
 
 namespace framelane::test {
 
-inline void require(bool holds, const char* otherwise) {
-  if (holds) return;
-  std::fprintf(stderr, "FAILED: %s\n", otherwise);
-  std::_Exit(1);
+struct PlainCaller final : Caller {};
+inline PlainCaller caller;
+
+// The words of a payload or of meta. No two frames have one in common.
+inline uint64_t word_of(uint64_t seq, size_t index) { return seq << 32 | index; }
+
+inline std::vector<uint64_t> words_of(uint64_t seq, size_t count) {
+  std::vector<uint64_t> words(count);
+  for (size_t i = 0; i < count; ++i) words[i] = word_of(seq, i);
+  return words;
 }
 
-// The words of a payload or of notes. No two frames have one in common.
-inline uint64_t word_of(uint64_t seq, size_t index) { return seq << 32 | index; }
-inline uint32_t meta_words_of(uint64_t seq) { return seq % (kInlineNotes / 8); }
+// Most of these fit in a record, and the longest need a slot for notes.
+inline std::string meta_of(uint64_t seq) {
+  const auto words = words_of(seq, seq % (kInlineNotes / 8));
+  return {reinterpret_cast<const char*>(words.data()), 8 * words.size()};
+}
 
-struct SharedFile {
-  explicit SharedFile(size_t size) : fd(checked(memfd_create("lane", 0), "memfd_create")) {
-    checked(ftruncate(fd, size), "ftruncate");
-  }
-  SharedFile(const SharedFile&) = delete;
-  ~SharedFile() { close(fd); }
-  int fd;
-};
+inline std::shared_ptr<const Layout> layout_of(int64_t words) {
+  return Layout::create({{"", {1, 8}, {words}}}, false);
+}
 
-class Lane {
+inline Descriptor shared_file(size_t size) {
+  Descriptor file(checked(memfd_create("lane", 0), "memfd_create"));
+  checked(ftruncate(file.get(), size), "ftruncate");
+  return file;
+}
+
+// By id. Never resized, so that readers need no lock, which would hide races.
+using BlockTable = std::vector<std::shared_ptr<Region>>;
+
+class HeapTransport : public WriterTransport {
  public:
-  explicit Lane(bool capped) : core(WriterCore::create(control.fd, 1, capped)) {}
+  HeapTransport(Writer& writer, BlockTable& blocks) : WriterTransport(writer), blocks_(blocks) {}
 
-  void add_block(size_t words, uint32_t slots) {
-    require(++newest_block_ < blocks_.size(), "the pool grows without bound");
-    blocks_[newest_block_].reset(new uint64_t[words * slots]);
-    const auto address = reinterpret_cast<uintptr_t>(blocks_[newest_block_].get());
-    core->add_block(
-        {newest_block_, false, address, 8 * words, 8 * words, 8 * words, slots, nullptr});
+  std::optional<BlockMemory> allocate(uint64_t size, bool) override {
+    require(++newest_ < blocks_.size(), "the pool grows without bound");
+    return BlockMemory{newest_, blocks_[newest_] = allocate_private(size), {}};
   }
-
-  // An `unfinished` frame is filled after it is published, as a GPU would do.
-  void publish(Slot slot, size_t words, bool unfinished = false) {
-    const uint64_t seq = ++frames;
-    source_.resize(words);
-    for (size_t i = 0; i < words; ++i) source_[i] = word_of(seq, i);
-    Record record{};
-    record.timestamp_ns = seq;
-    record.layout_id = words;
-    record.meta_size = 8 * meta_words_of(seq);
-    for (size_t i = 0; i < meta_words_of(seq); ++i) {
-      const uint64_t word = word_of(seq, i);
-      std::memcpy(record.notes + 8 * i, &word, 8);
-    }
-    if (!unfinished) copy_frame(slot.data(), source_.data(), 8 * words);
-    require(
-        core->publish(record, slot, {}, 8 * words, WriterCore::Filled::kByWrite, unfinished) == seq,
-        "wrong seq");
-    if (unfinished) {
-      copy_frame(slot.data(), source_.data(), 8 * words);
-      core->finish(seq, true);
-    }
-    core->release(slot);
-  }
-
-  const uint64_t* payload(const Record& record) const {
-    return blocks_[record.block].get() + record.offset / 8;
-  }
-
-  SharedFile control{sizeof(Control)};
-  std::shared_ptr<WriterCore> core;
-  uint64_t frames = 0;
-  std::atomic<uint32_t> reader_ids{0};
 
  private:
-  // Never resized, so that readers need no lock, which would hide races. Blocks outlive all views.
-  std::vector<std::unique_ptr<uint64_t[]>> blocks_{1 << 14};
-  uint32_t newest_block_ = 0;
-  std::vector<uint64_t> source_;
+  BlockTable& blocks_;
+  uint32_t newest_ = 0;
 };
 
-class Reader {
+class HeapConnection : public Connection {
  public:
-  static constexpr uint32_t kMarks = 3;
+  HeapConnection(Reader& reader, Shared shared, const BlockTable& blocks)
+      : Connection(reader, std::move(shared)), table_(blocks) {}
 
-  // A depth of 0 stands for a latest reader.
-  Reader(Lane& lane, uint32_t depth) : lane_(lane), id_(++lane.reader_ids) {
-    const SharedFile page(sizeof(ReaderPage));
-    const int bell = checked(eventfd(0, EFD_NONBLOCK), "eventfd");
-    connect_bell(bell, lane.core->waiter().fd());
-    const uint64_t start = lane.core->add_reader(id_, page.fd, waiter.fd(), -1, depth, kMarks);
-    core_ = std::make_unique<ReaderCore>(lane.control.fd, page.fd, bell, depth != 0, kMarks, start);
-    close(bell);
+ private:
+  bool has_block(uint32_t id) override { return id < table_.size() && table_[id]; }
+  void map_block(uint32_t id) override {
+    add_block(id, {table_[id], table_[id]->address, table_[id]->size});
+  }
+  bool lost_nothing() const override { return side_.state() == kClosed && !has_frame(); }
+  std::string explain_end() const override { return explain_failure().value_or("died"); }
+  void let_go() override {}
+
+  const BlockTable& table_;
+};
+
+struct Lane {
+  explicit Lane(uint64_t max_bytes = 0)
+      : writer(Writer::create("test", {nullptr, max_bytes, {}}, 1, control.get(), 0)) {
+    const LinkLock link;
+    writer->start(std::make_unique<HeapTransport>(*writer, blocks));
+  }
+  ~Lane() { writer->close(std::nullopt); }
+
+  // Empty where the writer would wait.
+  Slot try_loan(const Layout& layout) {
+    Wait wait(caller, 0);
+    return writer->loan(layout, wait);
   }
 
-  ReaderSide& side() { return core_->side(); }
+  void fill(Slot slot, const Layout& layout, uint64_t seq) {
+    copy_frame(slot.data(), words_of(seq, layout.size / 8).data(), layout.size);
+  }
+
+  // With `work`, the caller fills the slot afterwards, as a GPU would.
+  void publish(Slot slot, const Layout& layout, const GpuWork& work = {}) {
+    const uint64_t seq = ++frames;
+    if (work.empty()) fill(slot, layout, seq);
+    Outgoing frame(*writer, layout, meta_of(seq), caller);
+    frame.timestamp_ns = seq;
+    require(writer->publish(frame, slot, Writer::Filled::kByWrite, work) == seq, "wrong seq");
+    writer->release(slot);
+  }
+
+  BlockTable blocks{1 << 13};
+  const Descriptor control = shared_file(sizeof(Control));
+  const std::shared_ptr<Writer> writer;
+  uint64_t frames = 0;
+  std::atomic<uint32_t> reader_ids{0};
+};
+
+// A reader of a Lane, which checks all that it takes.
+class CheckingReader {
+ public:
+  static constexpr uint32_t kMaxViews = 3;
+
+  // A depth of 0 stands for a latest reader.
+  CheckingReader(Lane& lane, uint32_t depth) : lane_(lane), id_(++lane.reader_ids) {
+    const Mode mode = depth ? Mode::kFifo : Mode::kLatest;
+    core = Reader::create("test", {"checker", mode, std::max(depth, 1u), kMaxViews});
+    const LinkLock link;
+    core->start(std::make_unique<ReaderTransport>());
+    Writer& writer = *lane.writer;
+    last_seq = writer.add_reader(
+        {id_, core->join, page.get(), 0, Bell::create(), page.get(), nullptr, 0, true});
+    writer.connect_reader(id_, core->fd());
+    Connection::Shared shared{lane.control.get(),   0,        page.get(), 0,
+                              writer.create_bell(), last_seq, 0};
+    core->adopt(std::make_shared<HeapConnection>(*core, std::move(shared), lane.blocks), 0);
+  }
+  CheckingReader(const CheckingReader&) = delete;
+  ~CheckingReader() { leave(); }
+
   size_t held() const { return views_.size(); }
 
-  // Needs has_frame() and a free mark. False when a newer frame overtook it.
+  // False when there is no frame. Throws the lane's ending.
   bool take() {
-    View view{side().free_mark(), {}};
-    Record& record = view.record;
-    if (!side().mark_next(view.mark, 0, record)) {
-      core_->unmarked();
-      return false;
-    }
-    require(record.timestamp_ns == static_cast<int64_t>(record.seq), "torn record");
-    require(record.meta_size == 8 * meta_words_of(record.seq), "torn record");
-    for (size_t i = 0; i < meta_words_of(record.seq); ++i) {
-      const uint64_t word = word_of(record.seq, i);
-      require(std::memcmp(record.notes + 8 * i, &word, 8) == 0, "torn record");
-    }
-    require(record.seq > side().cursor(), "repeated frame");
-    views_.push_back(view);
-    core_->advance(record.seq);
-    check(view);
+    auto view = std::make_unique<View>();
+    Frame frame(view->hold);
+    Wait wait(caller, 0);
+    if (!next(frame, wait)) return false;
+    require(frame.timestamp_ns == static_cast<int64_t>(frame.seq), "torn record");
+    require(frame.meta() == meta_of(frame.seq), "torn record");
+    require(frame.seq > last_seq, "repeated frame");
+    require(frame.dropped == frame.seq - last_seq - 1, "miscounted drops");
+    require(core->accept(frame), "refused frame");
+    last_seq = view->seq = frame.seq;
+    view->words = frame.size / 8;
+    check(*views_.emplace_back(std::move(view)));
     return true;
   }
 
   void release_oldest() {
-    check(views_.front());
-    core_->unmark(views_.front().mark);
+    check(*views_.front());
     views_.pop_front();
   }
 
   void check_views() const {
-    for (const View& view : views_) check(view);
+    for (const auto& view : views_) check(*view);
   }
 
   // The views live on.
   void leave() {
-    core_->detach();
-    lane_.core->remove_reader(id_);
+    core->close();
+    const LinkLock link;
+    lane_.writer->remove_reader(id_);
   }
 
-  Waiter waiter{0};
+  const Descriptor page = shared_file(sizeof(ReaderPage));
+  std::shared_ptr<Reader> core;
+  uint64_t last_seq;
 
  private:
   struct View {
-    uint32_t mark;
-    Record record;
+    Hold hold;
+    uint64_t seq, words;
   };
 
-  void check(const View& view) const {
-    const uint64_t* payload = lane_.payload(view.record);
-    for (size_t i = 0; i < view.record.layout_id; ++i) {
-      require(payload[i] == word_of(view.record.seq, i), "overwritten frame");
+  // What the writer publishes is well formed, so a complaint means that the record changed.
+  bool next(Frame& frame, Wait& wait) try {
+    return core->next(frame, wait);
+  } catch (const Error& error) {
+    require(error.kind != ErrorKind::kProtocol, "torn record");
+    throw;
+  }
+
+  static void check(const View& view) {
+    const auto* payload = reinterpret_cast<const uint64_t*>(view.hold.data);
+    for (size_t i = 0; i < view.words; ++i) {
+      require(payload[i] == word_of(view.seq, i), "overwritten frame");
     }
   }
 
   Lane& lane_;
-  uint32_t id_;
-  std::unique_ptr<ReaderCore> core_;
-  std::deque<View> views_;
+  const uint32_t id_;
+  std::deque<std::unique_ptr<View>> views_;
 };
 
 }  // namespace framelane::test

@@ -1,5 +1,5 @@
-// Included before every source, so that each atomic access of the unchanged protocol is a point at
-// which preemption.cpp can let the other side run.
+// Included before the sources of the lane, so that each atomic access of the unchanged protocol is
+// a point at which preemption.cpp can let the other side run.
 #pragma once
 
 void before_shared_access();

@@ -1,4 +1,4 @@
-/* The slot protocol of native/protocol and WriterCore, one shared access per step.
+/* The slot protocol of native/protocol/slots.h and Writer, one shared access per step.
  *
  * test_models.py sets the bounds (FRAMES, RING, POOL, MARKS of 1 or 2, and DEPTH, which is 0 for a
  * latest reader), and may name one step to leave out (NO_...). A side that is stuck shows as an
@@ -51,7 +51,7 @@ mtype = { joined, removed };
 mtype membership;
 byte start;
 
-/* What WriterCore and ReaderWatch keep to themselves. */
+/* What Writer and ReaderWatch keep to themselves. */
 byte head, usable = POOL, frame_in[SLOTS], known_cursor;
 bool retired[SLOTS], marked[SLOTS];
 hidden byte s;
@@ -182,7 +182,7 @@ inline remove_reader() {
   }
 }
 
-/* Each option is one turn of WriterCore's mutex. */
+/* Each option is one turn of Writer's lock. */
 proctype writer() provided (!is_dying(READER)) {
   byte draft = DRAFT;
   bool may_reclaim;

@@ -1,4 +1,4 @@
-/* The reader of slots.pml: ReaderSide, driven as read() drives it. */
+/* The reader of slots.pml: ReaderSide, driven as Reader drives it. */
 
 #define NOTHING 255
 #define has_ended (memory[STATE] != 0 || hung_up[WRITER])
@@ -100,7 +100,7 @@ proctype reader() provided (!is_dying(WRITER)) {
     :: membership == 0 && hung_up[WRITER]
     fi
   } unless { killed[READER] };
-  atomic { /* detach(), then the socket closes. The marks and the views stay. */
+  atomic { /* Reader::forget(), then the socket closes. The marks and the views stay. */
     drained(READER);
     hung_up[READER] = true;
     cursor = 0; seq = 0; first_word = 0; second_word = 0; overtaken = false;

@@ -13,6 +13,11 @@ MODELS = {
     "latest, lapped": ("slots.pml", "FRAMES=3 RING=2 POOL=3 MARKS=1 DEPTH=0"),
     "sleep": ("wakeups.pml", "FRAMES=4 DEPTH=2"),
     "sleep, two threads": ("wakeups.pml", "FRAMES=2 DEPTH=1 GUEST"),
+    "seat, evicted": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=3 FIFO=1"),
+    "seat, evicted, latest": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=3 FIFO=0"),
+    "seat, taken over": ("seats.pml", "WRITERS=2 GRANTS=2 TOKENS=1 FRAMES=3 FIFO=1"),
+    "seat, taken over, latest": ("seats.pml", "WRITERS=2 GRANTS=2 TOKENS=1 FRAMES=3 FIFO=0"),
+    "seat, contested": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=2 FIFO=1 WITH_RIVAL"),
 }
 
 STUCK = "invalid end state"
@@ -37,6 +42,23 @@ MISSING_STEPS = [
     ("sleep", "NO_NEW_NAP_NUMBER", STUCK),
     ("sleep", "NO_NUDGE_RING", STUCK),
     ("sleep, two threads", "NO_PASSING_ON", STUCK),
+    ("seat, contested", "NO_COMPARE_AND_SWAP", "shared_seat"),
+    ("seat, evicted", "NO_REQUEST_RELEASE", "overwritten"),
+    ("seat, evicted", "NO_REQUEST_CHECK", "overwritten"),
+    ("seat, evicted", "NO_GRANT_RELEASE", "wrong_grant"),
+    ("seat, evicted", "NO_TOKEN_CHECK", "wrong_grant"),
+    ("seat, taken over", "NO_GRANT_RECHECK", "wrong_grant"),
+    ("seat, evicted", "NO_NEW_NUMBER", "uncleared_page|overwritten"),
+    ("seat, evicted", "NO_CLEARING", "uncleared_page"),
+    ("seat, evicted", "NO_READY_RELEASE", "uncleared_page"),
+    ("seat, evicted", "NO_READY_CHECK", "uncleared_page"),
+    ("seat, evicted", "NO_VALIDATION", "overwritten"),
+    ("seat, evicted", "NO_VALIDATION_FENCE", "overwritten"),
+    ("seat, evicted", "NO_EVICTION_REVOKE", "overwritten"),
+    ("seat, evicted", "NO_EVICTION_FENCE", "overwritten"),
+    ("seat, taken over", "NO_TAKEOVER_REVOKE", "wrong_grant|other_writer"),
+    ("seat, taken over", "NO_TAKEOVER_FENCE", "other_writer"),
+    ("seat, taken over", "NO_CONTROL_RESET", "other_writer"),
 ]
 
 
@@ -53,6 +75,7 @@ def search(folder, model, *switches):
     return succeed(["./pan", "-b", "-n", "-m10000", "-w21"], folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_interleaving_or_death_breaks_the_protocol(model, tmp_path):
     report = search(tmp_path, model)
@@ -62,7 +85,15 @@ def test_no_interleaving_or_death_breaks_the_protocol(model, tmp_path):
     assert int(re.search(r"(\d+) states, stored", report)[1]) > 10_000, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "switch", "violation"), MISSING_STEPS)
 def test_the_search_exposes_a_missing_step(model, switch, violation, tmp_path):
     report = search(tmp_path, model, switch)
     assert re.search(f"^pan:1: .*({violation})", report, re.MULTILINE), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [model for model in MODELS if model.startswith("seat")])
+def test_the_search_reaches_the_last_frame_under_the_last_grant(model, tmp_path):
+    report = search(tmp_path, model, "SHOW_A_READ")
+    assert re.search("^pan:1: .*was_read", report, re.MULTILINE), report

@@ -6,8 +6,8 @@ from toolchain import Program
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
-    program = Program(tmp_path_factory.mktemp("waits"), [["waits.cpp"]], ["-O1"])
-    return lambda *times_us: map(float, program.run(*map(str, times_us)).stdout.split())
+    program = Program(tmp_path_factory, [["waits.cpp"]], ["-O1"])
+    return lambda *times_us: map(float, program.check(*map(str, times_us)).split())
 
 
 @pytest.mark.parametrize("wake_up_us", [10, 60, 200])

@@ -1,9 +1,11 @@
 """Builds the C++ checks, from the real sources or from a copy with one deliberate mistake."""
 
+import fcntl
+import hashlib
+import os
 import platform
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,32 @@ HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "native"
 DEADLINE_S = 100
 
+COMMON = ["-std=c++17", "-pthread", '-DFRAMELANE_VERSION="0"']
+# ThreadSanitizer ignores fences, and warns of that. The models check them.
+THREAD = ["-fsanitize=thread", "-Wno-tsan", "-g1"]
+ADDRESS = [
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+    "-D_GLIBCXX_ASSERTIONS",
+    "-g1",
+]
+SANITIZERS = {"thread": THREAD, "address": ADDRESS}
+
+
+def sources_in(*folders):
+    return [
+        str(source.relative_to(NATIVE))
+        for folder in folders
+        for source in sorted(NATIVE.glob(f"{folder}/*.cpp"))
+    ]
+
+
+# A unit is a list of sources that are compiled as one, because that is much quicker.
+BASE = sources_in("protocol", "os", "cuda")
+LANE = sources_in("lane")
+CORE = [BASE, LANE, sources_in("transport")]
+C_API = sources_in("c")
+
 
 def need(*programs):
     for program in programs:
@@ -20,7 +48,7 @@ def need(*programs):
             pytest.skip(f"needs {program}")
 
 
-def run(command, folder):
+def run(command, folder, extra_s=0):
     """Return the finished process, with all of its output in `stdout`."""
     return subprocess.run(
         command,
@@ -28,7 +56,8 @@ def run(command, folder):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=DEADLINE_S,
+        errors="replace",
+        timeout=DEADLINE_S + extra_s,
     )
 
 
@@ -38,9 +67,9 @@ def succeed(command, folder):
     return result.stdout
 
 
-def in_parallel(function, items):
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(function, items))
+def write_unit(path, sources):
+    path.write_text("".join(f'#include "{source}"\n' for source in sources))
+    return path
 
 
 def launcher_for(flags, folder):
@@ -62,43 +91,61 @@ class Mutation:
     old: str
     new: str
 
-    def copy_sources_to(self, native):
-        for part in ("protocol", "core"):
-            shutil.copytree(NATIVE / part, native / part)
-        text = (native / self.file).read_text()
+    def write_to(self, folder):
+        text = (NATIVE / self.file).read_text()
         assert text.count(self.old) == 1, f"{self.file} has changed. Update {self}."
-        (native / self.file).write_text(text.replace(self.old, self.new))
+        (folder / self.file).parent.mkdir()
+        (folder / self.file).write_text(text.replace(self.old, self.new))
 
 
 class Program:
-    """Each of its `units` is a list of sources, compiled as one because that is much quicker."""
+    """Each unit is compiled once for each set of flags, for all tests and workers of a run."""
 
-    def __init__(self, folder, units, flags):
-        self._folder = folder
-        self._flags = [*flags, "-std=c++17", "-pthread"]
-        self._launcher = launcher_for(flags, folder)
-        self._units = [folder / f"unit{number}.cpp" for number in range(len(units))]
-        for unit, sources in zip(self._units, units, strict=True):
-            unit.write_text("".join(f'#include "{source}"\n' for source in sources))
-        self._link(in_parallel(lambda u: self._compile(u, NATIVE, folder), self._units), folder)
+    def __init__(self, tmp_path_factory, units, flags, link_flags=()):
+        self._folder = tmp_path_factory.mktemp("program")
+        self._flags = [*flags, *COMMON]
+        self._link_flags = link_flags
+        self._launcher = launcher_for(flags, self._folder)
+        root = tmp_path_factory.getbasetemp()
+        self._cache = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "objects"
+        self._cache.mkdir(exist_ok=True)
+        self._objects = [self._compile_once(sources) for sources in units]
+        self._link(self._objects, self._folder)
 
-    def run(self, *arguments):
-        return run([*self._launcher, "./program", *arguments], self._folder)
+    def run(self, *arguments, extra_s=0):
+        return run([*self._launcher, "./program", *arguments], self._folder, extra_s)
+
+    def check(self, *arguments, extra_s=0):
+        """Return the output of a run that has to succeed."""
+        result = self.run(*arguments, extra_s=extra_s)
+        assert result.returncode == 0, result.stdout
+        return result.stdout
 
     def run_mutated(self, mutation, folder):
-        mutation.copy_sources_to(folder / "native")
+        mutation.write_to(folder)
         objects = [
-            self._compile(unit, folder / "native", folder)
-            if mutation.file in unit.with_suffix(".d").read_text()
-            else unit.with_suffix(".o")
-            for unit in self._units
+            self._compile(built.with_suffix(".cpp"), folder)
+            if f"/{mutation.file}" in built.with_suffix(".d").read_text()
+            else built
+            for built in self._objects
         ]
         self._link(objects, folder)
         return run([*self._launcher, "./program"], folder)
 
-    def _compile(self, unit, native, folder):
-        succeed(["g++", *self._flags, "-I", native, "-I", HERE, "-MMD", "-c", unit], folder)
+    def _compile_once(self, sources):
+        name = hashlib.sha256(repr((sources, self._flags)).encode()).hexdigest()[:16]
+        built = self._cache / f"{name}.o"
+        with built.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not built.exists():
+                self._compile(write_unit(built.with_suffix(".cpp"), sources), self._cache)
+        return built
+
+    def _compile(self, unit, folder):
+        """Files in `folder` take the place of the real ones."""
+        includes = [f"-I{path}" for path in (folder, NATIVE, HERE)]
+        succeed(["g++", *self._flags, *includes, "-MMD", "-c", unit], folder)
         return folder / f"{unit.stem}.o"
 
     def _link(self, objects, folder):
-        succeed(["g++", *self._flags, *objects, "-o", "program"], folder)
+        succeed(["g++", *self._flags, *objects, *self._link_flags, "-ldl", "-o", "program"], folder)

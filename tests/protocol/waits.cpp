@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "core/spin_policy.h"
+#include "os/spin_policy.h"
 
 int main(int, char** arguments) {
   const auto ns = [&](int index) { return std::atol(arguments[index]) * 1000; };

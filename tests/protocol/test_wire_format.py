@@ -1,0 +1,108 @@
+"""The bytes that releases exchange. If one of these has to change, so does the version."""
+
+import struct
+
+import pytest
+from toolchain import Program, sources_in
+
+JOIN = struct.pack("<4Q4I264s", 0, 0x1122334455667788, 4321, 250, 1, 5, 8, 0, "détecteur".encode())
+WRITER_STATUS = struct.Struct("<8QqiI1024s")
+READER_STATUS = JOIN + struct.pack("<5Q3q", 1, 12, 13, 14, 15, 16, 17, 18)
+
+
+def writer_status(reader_size):
+    return WRITER_STATUS.pack(1, 2, 3, 4, 5, 6, 7, 8, 9, -1, reader_size, b"cam")
+
+
+# The type, the struct, and what follows it.
+MESSAGES = {
+    "Join": (0, JOIN, b""),
+    "Welcome": (1, struct.pack("<QQII16s", 0, 99, 3, 0, b"0123456789abcdef"), b""),
+    "Refusal": (2, struct.pack("<I508s", 7, b"not you"), b""),
+    "AddBlock": (3, struct.pack("<IIQ", 7, 1, 4096), b""),
+    "DropBlocks": (4, struct.pack("<III244x", 2, 7, 9), b""),
+    "GotBlocks": (5, struct.pack("<Q", 3), b""),
+    "HeldBackBlocks": (6, bytes(8), b""),
+    "Inquiry": (7, bytes(8), b""),
+    "Sample": (8, struct.pack("<dQ", 1.5, 3), b""),
+    "Status": (9, writer_status(376), READER_STATUS),
+    "ServiceMessage": (10, b"", b"hello"),
+}
+LAYOUT = b"".join(
+    [
+        struct.pack("<HHI", 2, 1, 0),
+        struct.pack("<BBHI3q5s", 1, 1, 3, 5, 3, 5, 7, b"image"),
+        struct.pack("<BBHI1s", 2, 8, 0, 1, b"t"),
+    ]
+)
+
+
+def packet(kind, fixed, rest, oldest=2, newest=2):
+    header = struct.pack("<8s4I", b"FRAMLANE", newest, oldest, kind, len(fixed))
+    return (header + fixed + rest).hex()
+
+
+@pytest.fixture(scope="module")
+def wire(tmp_path_factory):
+    return Program(tmp_path_factory, [[*sources_in("protocol"), "wire.cpp"]], ["-O0"])
+
+
+def test_every_type_of_message_is_pinned(wire):
+    assert int(wire.check("types")) == len(MESSAGES)
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_a_message_keeps_its_bytes(wire, name):
+    pinned = packet(*MESSAGES[name])
+    assert wire.check("encode", name) == pinned
+    assert wire.check("decode", pinned) == pinned
+
+
+def test_a_layout_keeps_its_bytes_and_its_offsets(wire):
+    assert wire.check("layout") == LAYOUT.hex()
+    assert wire.check("offsets", LAYOUT.hex()).split() == ["0", "256"]
+
+
+@pytest.mark.parametrize("name", MESSAGES)
+def test_a_longer_struct_of_a_later_release_is_accepted(wire, name):
+    kind, fixed, rest = MESSAGES[name]
+    later = packet(kind, fixed + b"\xff" * 24, rest, newest=3)
+    assert wire.check("decode", later) == packet(kind, fixed, rest)
+
+
+def test_longer_entries_for_readers_are_accepted(wire):
+    later = packet(9, writer_status(384), 2 * (READER_STATUS + b"\xff" * 8))
+    assert wire.check("decode", later) == packet(9, writer_status(376), 2 * READER_STATUS)
+
+
+@pytest.mark.parametrize("name", [name for name in MESSAGES if MESSAGES[name][1]])
+def test_a_shorter_struct_is_refused(wire, name):
+    kind, fixed, rest = MESSAGES[name]
+    refusal = wire.run("decode", packet(kind, fixed[:-1], rest)).stdout
+    assert refusal == "protocol: the peer sent a malformed message: it is cut short"
+
+
+@pytest.mark.parametrize(("oldest", "newest"), [(1, 2), (2, 3), (1, 9)])
+def test_releases_whose_versions_overlap_talk(wire, oldest, newest):
+    assert wire.check("decode", packet(0, JOIN, b"", oldest, newest)) == packet(0, JOIN, b"")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "versions"),
+    [
+        (packet(0, JOIN, b"", 3, 3), "version 3"),
+        (packet(0, JOIN, b"", 3, 5), "versions 3 to 5"),
+        # Version 1 has no range, and its body follows the version at once.
+        (
+            (struct.pack("<8sI", b"FRAMLANE", 1) + b"\x92\xa5Hello\x81\xa3pid\x01").hex(),
+            "version 1",
+        ),
+        (struct.pack("<8sI", b"FRAMLANE", 1).hex(), "version 1"),
+    ],
+    ids=["later", "later range", "first", "first, with no body"],
+)
+def test_a_release_with_no_version_in_common_gets_a_clear_error(wire, theirs, versions):
+    assert wire.run("decode", theirs).stdout == (
+        f"protocol: the peer speaks {versions} of the protocol, and this process version 2. "
+        "Install the same framelane on both sides."
+    )
