@@ -94,6 +94,10 @@ void bind_memory(nb::module_& module) {
       .def_prop_ro("is_only_here", [](Region& self) { return self.weak_from_this().use_count() == 1; })
       .def("shared_address", [](const Region& self, uintptr_t view) { return as_number(self.shared_address(as_bytes(view))); })
       .def("pinned_address", pinned)
+      .def_prop_ro("is_pinned", [](Region& self) {
+        const auto* const host = dynamic_cast<HostRegion*>(&self);
+        return host && host->pinned_address;
+      })
       .def("share_with", [](Region& self, int ordinal) {
         auto* const shared = dynamic_cast<GpuRegion*>(&self);
         return shared && shared->share_with(*gpu_at(ordinal));

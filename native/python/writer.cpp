@@ -104,20 +104,17 @@ void finalize(PyObject* self) {
   reinterpret_cast<WriterObject*>(self)->is_in_cycle = Py_REFCNT(self) > 1;
 }
 
-// A cycle hides whether an error made it, and so is no clean end either. But it is how all objects
-// go when the interpreter exits.
+// Every object goes in a cycle when the interpreter exits, so then only an error counts.
 void end_dropped_lane(WriterObject& writer) {
   constexpr const char* kByError = "an error ended the code that held it, and nothing closed it";
-  constexpr const char* kInCycle = "it was collected in a reference cycle, and nothing closed it";
   const bool by_error = is_dropped_with_traceback();
   if (!interpreter_is_running()) {
     if (by_error) writer.core->decide_ending(kByError);
     return;
   }
-  const char* failure = by_error ? kByError : writer.is_in_cycle ? kInCycle : nullptr;
   const nb::error_scope keep_current_error;
   try {
-    call(writer.on_drop, nb::handle(writer.core_object), failure ? nb::object(nb::str(failure)) : nb::none());
+    call(writer.on_drop, nb::handle(writer.core_object), by_error ? nb::object(nb::str(kByError)) : nb::none(), writer.is_in_cycle);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable(writer.on_drop);
   }

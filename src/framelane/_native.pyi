@@ -58,6 +58,8 @@ class Region:
     def pinned_address(self, gpu: int, view: int, /) -> int:
         """Where a GPU finds the same bytes pinned, or 0. The first call pins the region."""
 
+    @property
+    def is_pinned(self) -> bool: ...
     def share_with(self, gpu: int, /) -> bool: ...
 
 def create_block(size: int, gpu: int, /) -> tuple[Descriptor, Region]: ...
@@ -442,7 +444,7 @@ class WriterBase:
         core: WriterCore,
         draft_type: type[DraftBase],
         label: str | None,
-        on_drop: Callable[[WriterCore, str | None], None],
+        on_drop: Callable[[WriterCore, str | None, bool], None],
         /,
     ) -> None: ...
 

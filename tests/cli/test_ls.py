@@ -14,8 +14,7 @@ from support.processes import eventually
 import framelane as fl
 from framelane.cli.monitor.stalls import explain_stalls
 from framelane.cli.monitor.watcher import watching
-from framelane.link.channel import connect_socket
-from framelane.link.inquiry import PATIENCE_S
+from framelane.lane.discovery import PATIENCE_S
 
 
 def test_the_json_agrees_with_the_ends_own_statistics():
@@ -143,7 +142,8 @@ def fill_backlog(path):
     count = 0
     with contextlib.suppress(BlockingIOError):
         while True:
-            connect_socket(path).close()
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as one:
+                one.connect(str(path))
             count += 1
     return count
 

@@ -88,6 +88,7 @@ CASES = {
     "kept = concurrent.futures.ThreadPoolExecutor().submit(job, OSError())": DROPPED,
     "concurrent.futures.ProcessPoolExecutor(1).submit(job, lost).exception()": ".",
     "multiprocessing.Pool(1).apply_async(job, [lost]).wait(); time.sleep(1)": ".",
+    "pool = multiprocessing.Pool(1); pool.apply_async(job, [lost]); pool.close(); pool.join()": ".",
     "async def main(): await asyncio.gather(task(OSError()), return_exceptions=True)\n"
     "asyncio.run(main())": DROPPED,
     **{

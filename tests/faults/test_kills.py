@@ -2,12 +2,8 @@
 
 import contextlib
 import itertools
-import os
 import random
-import signal
 import statistics
-import sys
-import threading
 import time
 from pathlib import Path
 
@@ -28,12 +24,12 @@ from support.peers import (
 )
 from support.processes import eventually, wait_to_be_killed
 from support.resources import descriptors
+from support.system_calls import count_system_calls, stop_counting
 
 import framelane as fl
 
 BOUND_S = 0.1
 FRAME_BYTES = image(0).nbytes
-IDLE_CALLS = {"fspath", "getpid", "geteuid", "fileno", "stat", "lstat", "fstat"}
 
 
 def trials(device, on_host):
@@ -165,35 +161,22 @@ def test_a_writer_killed_at_a_random_moment_tears_no_frame(spawn, device, mode):
         assert seen == (list(range(1, len(seen) + 1)) if mode == "fifo" else sorted(set(seen)))
 
 
-def die_after_so_many_calls(parent, role, count):
-    """Sets up one end, and dies on the way: at its `count`th call into the operating system."""
-    calls = itertools.count(1)
-
-    def watch(frame, event, function):
-        if event != "c_return":
-            return
-        owner = function.__module__ or type(function.__self__).__module__
-        is_step = owner in ("posix", "fcntl", "socket") and function.__name__ not in IDLE_CALLS
-        if is_step and next(calls) == count:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.setprofile(watch)
-    sys.setprofile(watch)
-    end = fl.Writer("cam") if role == "writer" else fl.Reader("cam")
-    sys.setprofile(None)
-    parent.send(repr(end))
-    wait_to_be_killed()
+def set_up(parent, role):
+    parent.send()
+    parent.receive()
+    with fl.Writer("cam") if role == "writer" else fl.Reader("cam"):
+        stop_counting()
+        wait_to_be_killed()
 
 
 def died_in_set_up(spawn, role, step):
-    child = spawn(die_after_so_many_calls, role, step)
+    """Kills it at that system call."""
+    child = spawn(set_up, role)
+    child.receive()
     try:
-        child.receive()
-    except EOFError:
-        return True
+        return count_system_calls(child, child.send, kill_at=step) is None
     finally:
         child.kill()
-    return False
 
 
 def test_a_writer_killed_at_each_step_of_set_up_leaves_the_name_usable(spawn):

@@ -1,11 +1,14 @@
 """Slow is not dead."""
 
+import ctypes
+import os
 import re
+import resource
 import time
 
 import pytest
 from support.peers import checked_seq, have_written, read_to_the_end, start_writer, write_next
-from support.processes import eventually
+from support.processes import eventually, wait_to_be_killed
 from support.resources import descriptors
 
 import framelane as fl
@@ -69,7 +72,7 @@ def test_a_reader_stopped_while_the_writer_closes_gets_its_frames(spawn, device,
     with fl.Writer("cam", device=device) as writer:
         child.receive()
         child.pause()
-        for step in range(400):  # On the host, each queued frame has a block of its own.
+        for step in range(400):
             write_next(writer, (70_000 << max(step - 390, 0) // 2,))
     child.resume()
     assert child.result()[0] == list(expected)
@@ -119,3 +122,75 @@ def test_waiting_for_a_block_from_a_paused_writer_costs_no_cpu(spawn):
     assert reader.receive() < 0.05
     writer.resume()
     assert reader.result() == last
+
+
+def read_one_when_told(parent):
+    with fl.Reader("cam", mode="latest") as reader:
+        parent.send()
+        parent.receive()
+        return checked_seq(reader.read(10))
+
+
+def test_a_paused_latest_reader_gets_the_last_frame_of_a_killed_writer(spawn, device):
+    writer, reader = start_writer(spawn, device), spawn(read_one_when_told)
+    reader.receive()
+    reader.pause()
+    writer.send([(200_000 * step,) for step in range(1, 40)])
+    last = writer.receive()[-1]
+    writer.kill()
+    reader.resume()
+    reader.send()
+    assert reader.result() == last
+
+
+def count_until_the_writer_dies(parent):
+    seen = []
+    with fl.Reader("cam", depth=1024) as reader, pytest.raises(fl.PeerDied):  # noqa: PT012
+        parent.send()
+        seen.extend(checked_seq(frame) for frame in reader)
+    return seen
+
+
+def fill_the_deepest_queue(parent, readers):
+    """Root is exempt from the cap on descriptors in flight, which is the limit for open ones."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    with fl.Writer("cam") as writer, fl.Writer("door") as door, fl.Reader("door") as healthy:
+        parent.send()
+        writer.wait_for_readers(readers, timeout=20)
+        if os.geteuid() == 0:
+            os.seteuid(61001)
+        parent.receive()
+        for seq in range(1, 1025):
+            write_next(writer, (70_000 + 50 * seq,))
+        assert write_next(door) == checked_seq(healthy.read(10))
+        os.seteuid(os.getuid())
+        parent.send()
+        wait_to_be_killed()
+
+
+def test_paused_readers_of_the_deepest_queue_lose_nothing_and_stall_no_other_lane(spawn):
+    writer = spawn(fill_the_deepest_queue, 3)
+    writer.receive()
+    readers = [spawn(count_until_the_writer_dies) for _ in range(3)]
+    for reader in readers:
+        reader.receive()
+        reader.pause()
+    writer.send()
+    writer.receive()
+    writer.kill()
+    for reader in readers:
+        reader.resume()
+        assert reader.result() == list(range(1, 1025))
+
+
+def keep_the_gil(parent):
+    with fl.Writer("cam"):
+        parent.send()
+        ctypes.PyDLL(None).sleep(600)
+
+
+def test_a_writer_in_a_long_c_call_lets_readers_in_and_is_listed(spawn):
+    spawn(keep_the_gil).receive()
+    time.sleep(0.1)
+    with fl.Reader("cam", connect_timeout=10, name="prompt"):
+        assert eventually(lambda: fl.lanes()[0].stats).readers[0].name == "prompt"

@@ -13,7 +13,6 @@ from support.processes import eventually
 from support.programs import Program
 
 import framelane as fl
-from framelane.link.reactor import get_reactor
 
 MIB = 1 << 20
 
@@ -153,7 +152,7 @@ def test_a_writer_that_runs_out_names_the_limit_and_goes_on(spawn, limit):
 
 def read_through_a_shortage(parent, limit):
     with fl.Reader("cam") as reader:
-        get_reactor().call(lambda: None)  # It may still be closing the handshake's descriptors.
+        reader.stats()  # It waits until the handshake's descriptors are closed.
         with SHORTAGES[limit]():
             parent.send()
             with pytest.raises(fl.LimitExceeded, match=limit):
@@ -207,6 +206,19 @@ def test_a_writer_with_no_descriptor_for_a_newcomer_says_so_and_recovers(spawn, 
         if not stays:
             reader = stack.enter_context(fl.Reader("cam"))
         assert checked_seq(reader.read(10)) == 1
+
+
+def stay_short(parent, count):
+    with fl.Writer("cam"), descriptors_left(count):
+        parent.send()
+        parent.receive()
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_a_writer_that_is_out_of_descriptors_is_not_called_absent(spawn, count):
+    spawn(stay_short, count).receive()
+    with pytest.raises(fl.Timeout, match="out of descriptors"):
+        fl.Reader("cam", connect_timeout=0.05)
 
 
 def allow_all_descriptors():

@@ -84,6 +84,34 @@ def test_a_member_of_the_group_may_start_first_and_follow_restarts(spawn, folder
     assert reader.result() == [1] * 20
 
 
+def test_a_member_may_be_in_any_number_of_groups(spawn, folder):
+    reader = spawn(read_as, GUEST, list(range(CAMERAS - 2000, CAMERAS + 1)))
+    reader.receive()
+    spawn(write_as, OWNER, CAMERAS)
+    assert reader.result() == [1]
+
+
+def write_without_waiting_as(parent, user, group):
+    become(user, [CAMERAS])
+    fl.Writer("cam", group=group).close()
+    parent.send()
+    parent.receive()
+    with fl.Writer("cam", group=group) as writer:
+        write_next(writer)
+
+
+def test_a_waiting_member_gets_the_first_frame(spawn, folder):
+    writer = spawn(write_without_waiting_as, OWNER, CAMERAS)
+    writer.receive()
+    reader = spawn(read_as, GUEST, [CAMERAS])
+    reader.receive()
+    reader.pause()
+    writer.send()
+    writer.result()
+    reader.resume()
+    assert reader.result() == [1]
+
+
 def test_a_group_may_be_given_by_name(folder):
     with fl.Writer("cam", group="root"):
         socket = (folder / "cam.sock").stat()

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from support.processes import eventually
 
 import framelane as fl
 
@@ -25,6 +26,25 @@ def test_a_growing_stream_seldom_allocates(max_bytes):
 def test_a_stream_of_many_sizes_seldom_allocates():
     sizes = random.Random(1)
     assert blocks_used_for(int(2 ** sizes.uniform(8, 20)) for _ in range(400)) < 50
+
+
+@pytest.mark.parametrize("max_bytes", [None, 32 << 20])
+def test_large_frames_of_varying_size_stop_allocating_once_the_pool_is_warm(max_bytes):
+    sizes, blocks = random.Random(2), []
+    with fl.Writer("cam", max_bytes=max_bytes) as writer, fl.Reader("cam") as reader:
+        for number in range(1500):
+            with writer.loan(sizes.randint(200_000, 4_000_000), "uint8", timeout=5) as draft:
+                blocks.append(draft._lease.region)
+            if number >= 2:
+                reader.read(5).release()
+    assert set(blocks[300:]) <= set(blocks[:300])
+
+
+def test_the_pool_shrinks_after_frames_have_become_smaller_for_good():
+    with fl.Writer("cam") as writer:
+        for size in [30_000_000] * 3 + [200_000] * 1000:
+            writer.loan(size, "uint8").publish()
+        eventually(lambda: writer.stats().pool_bytes < 1_000_000, timeout=15)
 
 
 def test_kept_frames_of_many_sizes_stay_within_max_bytes():

@@ -1,6 +1,7 @@
 """Hand-made peers, which speak the protocol step by step and so can get any step wrong."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import select
@@ -8,39 +9,25 @@ import socket
 import struct
 from typing import NamedTuple
 
-import msgspec
+from peers import messages
+from peers.messages import AddBlock, Join, Refusal, Welcome, decode, encode, layout_bytes
 from support.processes import eventually
 from support.resources import descriptors, mapped_bytes
 from support.seals import anonymous_file, forbid_shrinking
 
-from framelane import _native
-from framelane.link.address import parse_address
-from framelane.link.channel import decode, encode
-from framelane.link.messages import AddBlock, Join, Refusal, Welcome
+from framelane.lane.address import parse_address
 
+_tokens = itertools.count(2)
 PATIENCE_S = 10
 BLOCK_SIZE = 8192
 BLOCK_CONTENT = bytes(i % 251 for i in range(BLOCK_SIZE))
-JOIN = Join(name="faulty", pid=1, mode="fifo", depth=2, max_held=4, latency_us=0)
-WELCOME = Welcome(start=0, gpu_uuid=None)
+JOIN, WELCOME = Join(), Welcome()
 
 # Byte offsets, as pinned in native/protocol/layout.h.
 MAGIC, VERSION, CAPPED, STATE, WRITER_NAP, HEAD, HORIZON, RING = 0, 8, 24, 32, 128, 256, 264, 384
 READER_NAP, CURSOR, RECEIVED, MARKS = 0, 128, 136, 144
 RECORD_SIZE, INLINE_NOTES, RING_SIZE = 256, 192, 2048
-
-
-def packet_of(fields, version=_native.LAYOUT_VERSION):
-    """A packet with any content and any version."""
-    return b"FRAMLANE" + struct.pack("<I", version) + msgspec.msgpack.encode(fields)
-
-
-def altered(message, **changes):
-    return packet_of(msgspec.to_builtins(message) | changes)
-
-
-def layout_bytes(shape, dtype="uint8"):
-    return msgspec.msgpack.encode([[None, dtype, shape]])
+CONTROL_SIZE, PAGE_SIZE = 896 + RING_SIZE * RECORD_SIZE, 8448
 
 
 def store(memory, offset, value):
@@ -80,7 +67,7 @@ class Peer(contextlib.ExitStack):
         return connection
 
     def send(self, message, fds=()):
-        packet = message if isinstance(message, bytes) else encode(message)
+        packet = encode(message)
         if fds:
             socket.send_fds(self.socket, [packet], fds)
         else:
@@ -112,10 +99,10 @@ class FaultyReader(Peer):
         return self.enter_context(select.epoll()).fileno()
 
     def join(self, **changes):
-        self.send(altered(JOIN, **changes), [self.new_epoll()])
+        self.send(JOIN._replace(token=next(_tokens), **changes), [self.new_epoll()])
         welcome, (self.control_fd, self.page_fd, self.bell_fd) = self.receive()
         assert isinstance(welcome, Welcome)
-        self.page = self.enter_context(mmap.mmap(self.page_fd, _native.PAGE_SIZE))
+        self.page = self.enter_context(mmap.mmap(self.page_fd, PAGE_SIZE))
         return self
 
 
@@ -149,12 +136,12 @@ class FaultyWriter(Peer):
         self._listener.bind(os.fspath(path))
         self.callback(path.unlink)
         self._listener.listen()
-        self.control_fd = self.new_file(_native.CONTROL_SIZE)
-        self.page_fd = self.new_file(_native.PAGE_SIZE)
+        self.control_fd = self.new_file(CONTROL_SIZE)
+        self.page_fd = self.new_file(PAGE_SIZE)
         self.bell_fd = self.own(os.eventfd(0, os.EFD_NONBLOCK))
-        self.control = self.enter_context(mmap.mmap(self.control_fd, _native.CONTROL_SIZE))
+        self.control = self.enter_context(mmap.mmap(self.control_fd, CONTROL_SIZE))
         self.control[MAGIC : MAGIC + 8] = b"FRAMLANE"
-        store(self.control, VERSION, _native.LAYOUT_VERSION)
+        store(self.control, VERSION, messages.VERSION)
         self.seq = 0
 
     @property
@@ -176,7 +163,7 @@ class FaultyWriter(Peer):
     def add_block(self, block_id, content):
         fd = self.new_file(len(content))
         os.pwrite(fd, content, 0)
-        self.send(AddBlock(block_id, len(content), True), [fd])
+        self.send(AddBlock(block_id, True, len(content)), [fd])
         self.receive()  # The confirmation.
 
     def publish(self, record):

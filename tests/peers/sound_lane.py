@@ -5,7 +5,11 @@ import logging
 import os
 import re
 
+from peers.messages import (
+    PROTOCOL_ERROR,
+)
 from support.arrays import assert_same, pattern
+from support.processes import eventually
 
 import framelane as fl
 
@@ -33,9 +37,9 @@ class SoundLane(contextlib.ExitStack):
     def assert_drops(self, faulty, reason=""):
         """It is told why, the log says so once, and frames still flow."""
         refusal = faulty.await_hang_up()
-        assert refusal.error == "ProtocolError"
+        assert refusal.kind == PROTOCOL_ERROR
         assert reason in refusal.reason
-        (line,) = self.log_lines
+        (line,) = eventually(lambda: self.log_lines)
         assert re.match(f"WARNING .*dropped .*pid {os.getpid()}", line)
         assert self.reader_names() == ["sound"]
         self.carry()

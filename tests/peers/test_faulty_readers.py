@@ -5,12 +5,23 @@ import os
 import random
 
 import pytest
+from peers import messages
 from peers.faulty import (
     JOIN,
     WELCOME,
     FaultyReader,
-    altered,
     leaving_nothing_behind,
+)
+from peers.messages import (
+    ACCESS_DENIED,
+    LATEST,
+    AddBlock,
+    DropBlocks,
+    GotBlocks,
+    Inquiry,
+    Refusal,
+    Welcome,
+    encode,
     packet_of,
 )
 from peers.sound_lane import SoundLane
@@ -19,35 +30,32 @@ from support.processes import eventually
 from support.resources import descriptors
 
 import framelane as fl
-from framelane import _native
-from framelane.link.channel import encode
-from framelane.link.messages import AddBlock, DropBlocks, GotBlocks, Inquiry, Refusal
 
 GARBAGE = {
     "another protocol": b"GET / HTTP/1.1\r\n\r\n",
     "half a prefix": b"FRAMLANE\x01",
-    "no body": packet_of(None)[:-1],
+    "no body": packet_of(0, b""),
     "a cut body": encode(JOIN)[:-3],
-    "noise": packet_of(None)[:-1] + random.Random(1).randbytes(500),
-    "an unknown type": packet_of({"type": "Leave"}),
-    "deep nesting": packet_of({"type": "Join", "x": 0})[:-1] + b"\x91" * 15000,
-    "an oversized packet": altered(JOIN, padding=bytes(40_000)),
+    "noise": packet_of(0, random.Random(1).randbytes(500)),
+    "an unknown type": packet_of(99, bytes(8)),
+    "an oversized packet": encode(JOIN, padding=bytes(40_000)),
 }
 IMPOSSIBLE_JOINS = [
     {"depth": 0},
-    {"depth": _native.MAX_DEPTH + 1},
+    {"depth": 1025},
     {"max_held": 1},
-    {"max_held": 1 << 32},
-    {"mode": "both"},
-    {"name": ""},
-    {"name": "\x1b[2J"},
-    {"pid": -1},
+    {"max_held": (1 << 32) - 1},
+    {"mode": 77},
+    {"name": b""},
+    {"name": b"\x1b[2J"},
+    {"name": b"\xff"},
+    {"pid": (1 << 64) - 1},
 ]
 NEVER_FROM_A_READER = [
     WELCOME,
-    AddBlock(1, 4096, True),
-    DropBlocks([1]),
-    Refusal("AccessDenied", ""),
+    AddBlock(1, True, 4096),
+    DropBlocks.of(1),
+    Refusal(ACCESS_DENIED),
 ]
 
 
@@ -74,14 +82,25 @@ def test_a_reader_that_sends_garbage_is_dropped(lane, faulty, kind, joined):
 
 @pytest.mark.parametrize("changes", IMPOSSIBLE_JOINS, ids=repr)
 def test_an_impossible_request_to_join_is_refused(lane, faulty, changes):
-    faulty.send(altered(JOIN, **changes), [faulty.new_epoll()])
+    faulty.send(JOIN._replace(**changes), [faulty.new_epoll()])
     lane.assert_drops(faulty, "malformed")
 
 
+def test_a_reader_of_a_later_release_joins_while_the_versions_overlap(lane, faulty):
+    later = encode(JOIN._replace(features=0xFF), padding=b"more", versions=(messages.VERSION, 77))
+    faulty.send(later, [faulty.new_epoll()])
+    assert isinstance(faulty.receive()[0], Welcome)
+
+
+def test_a_reader_of_the_first_release_is_refused_in_words_that_it_can_check(lane, faulty):
+    faulty.send(b"FRAMLANE\x01\0\0\0\x87\xa4type\xa4Join", [faulty.new_epoll()])
+    lane.assert_drops(faulty, "version 1 of the protocol")
+
+
 def test_a_reader_of_another_version_is_told_both_versions(lane, faulty):
-    faulty.send(packet_of({"type": "Join"}, version=77), [faulty.new_epoll()])
+    faulty.send(encode(JOIN, versions=(77, 77)), [faulty.new_epoll()])
     lane.assert_drops(
-        faulty, f"version 77 of the protocol, and this process version {_native.LAYOUT_VERSION}"
+        faulty, f"version 77 of the protocol, and this process version {messages.VERSION}"
     )
 
 
@@ -141,12 +160,13 @@ def test_readers_that_stall_in_the_handshake_hold_up_nobody_and_are_dropped(lane
         assert len(descriptors()) - before - len(stalled) < 100  # The writer's share is bounded.
 
         assert [peer.await_hang_up() for peer in stalled] == [None] * len(stalled)
-        assert sum("stalled in the handshake" in line for line in lane.log_lines) == len(stalled)
+        eventually(lambda: len(lane.log_lines) == len(stalled))
+        assert all("stalled in the handshake" in line for line in lane.log_lines)
 
 
 def test_a_latest_reader_that_never_listens_holds_up_nobody(lane):
     with FaultyReader() as faulty:
-        faulty.join(mode="latest")
+        faulty.join(mode=LATEST)
         for side in range(100, 400, 3):
             lane.writer.write(pattern(side, (side, side)), timeout=0)
             assert_same(lane.reader.read(5).array, pattern(side, (side, side)))

@@ -5,42 +5,50 @@ import contextlib
 import os
 import random
 
-import msgspec
 import pytest
 from peers.faulty import (
     BLOCK_CONTENT,
     BLOCK_SIZE,
+    CONTROL_SIZE,
     HEAD,
     HORIZON,
     JOIN,
     MAGIC,
+    PAGE_SIZE,
     STATE,
     VERSION,
     WELCOME,
     WRITER_NAP,
     FaultyWriter,
     Record,
-    altered,
-    layout_bytes,
     leaving_nothing_behind,
-    packet_of,
     store,
+)
+from peers.messages import (
+    PROTOCOL_ERROR,
+    AddBlock,
+    DropBlocks,
+    GotBlocks,
+    Inquiry,
+    Refusal,
+    encode,
+    layout_bytes,
+    packet_of,
 )
 from support.arrays import assert_same, pattern
 
 import framelane as fl
-from framelane import _native
-from framelane.link.messages import AddBlock, DropBlocks, GotBlocks, Inquiry, Refusal, Status
 
 U32, U64 = (1 << 32) - 1, (1 << 64) - 1
 BAD_MESSAGES = {
     "another protocol": b"SSH-2.0\r\n",
-    "noise": packet_of(None)[:-1] + random.Random(1).randbytes(500),
-    "another version": packet_of({"type": "Welcome"}, version=77),
-    "an oversized packet": altered(WELCOME, padding=bytes(40_000)),
-    "a negative start": altered(WELCOME, start=-1),
-    "a malformed GPU": altered(WELCOME, gpu_uuid="GPU-0"),
-    "an unknown error": packet_of({"type": "Refusal", "error": "__class__", "reason": ""}),
+    "noise": packet_of(1, random.Random(1).randbytes(500)),
+    "another version": encode(WELCOME, versions=(77, 77)),
+    "the first release": b"FRAMLANE\x01\0\0\0\x83\xa4type\xa7Refusal",
+    "an oversized packet": encode(WELCOME, padding=bytes(40_000)),
+    "an impossible start": WELCOME._replace(start=U64),
+    "a feature that was not offered": WELCOME._replace(features=1),
+    "an unknown error": Refusal(77),
     "a join": JOIN,
     "an inquiry": Inquiry(),
     "a confirmation": GotBlocks(1),
@@ -51,41 +59,41 @@ BAD_DESCRIPTORS = {
     "too many": lambda w: [*w.shared_fds, w.bell_fd],
     "swapped": lambda w: [w.page_fd, w.control_fd, w.bell_fd],
     "unsealed control": lambda w: [
-        w.new_file(_native.CONTROL_SIZE, sealed=False),
+        w.new_file(CONTROL_SIZE, sealed=False),
         *w.shared_fds[1:],
     ],
-    "short control": lambda w: [w.new_file(_native.CONTROL_SIZE - 1), *w.shared_fds[1:]],
+    "short control": lambda w: [w.new_file(CONTROL_SIZE - 1), *w.shared_fds[1:]],
     "pipe for control": lambda w: [w.new_pipe()[0], *w.shared_fds[1:]],
     "unsealed page": lambda w: [
         w.control_fd,
-        w.new_file(_native.PAGE_SIZE, sealed=False),
+        w.new_file(PAGE_SIZE, sealed=False),
         w.bell_fd,
     ],
     "short page": lambda w: [w.control_fd, w.new_file(64), w.bell_fd],
     "read-only page": lambda w: [w.control_fd, reopen(w, w.page_fd, os.O_RDONLY), w.bell_fd],
 }
 BAD_BLOCKS = {
-    "unsealed": lambda w: (AddBlock(2, 4096, True), [w.new_file(4096, sealed=False)]),
-    "short": lambda w: (AddBlock(2, 4097, True), [w.new_file(4096)]),
-    "a pipe": lambda w: (AddBlock(2, 4096, True), [w.new_pipe()[0]]),
-    "no descriptor": lambda w: (AddBlock(2, 4096, True), []),
-    "two descriptors": lambda w: (AddBlock(2, 4096, True), [w.new_file(4096)] * 2),
-    "a repeated id": lambda w: (AddBlock(1, 4096, True), [w.new_file(4096)]),
-    "id 0": lambda w: (AddBlock(0, 4096, True), [w.new_file(4096)]),
-    "on a GPU": lambda w: (AddBlock(2, 4096, False), [w.new_file(4096)]),
-    "unreadable": lambda w: (AddBlock(2, 4096, True), [reopen(w, w.new_file(4096), os.O_WRONLY)]),
+    "unsealed": lambda w: (AddBlock(2, True, 4096), [w.new_file(4096, sealed=False)]),
+    "short": lambda w: (AddBlock(2, True, 4097), [w.new_file(4096)]),
+    "a pipe": lambda w: (AddBlock(2, True, 4096), [w.new_pipe()[0]]),
+    "no descriptor": lambda w: (AddBlock(2, True, 4096), []),
+    "two descriptors": lambda w: (AddBlock(2, True, 4096), [w.new_file(4096)] * 2),
+    "a repeated id": lambda w: (AddBlock(1, True, 4096), [w.new_file(4096)]),
+    "id 0": lambda w: (AddBlock(0, True, 4096), [w.new_file(4096)]),
+    "on a GPU": lambda w: (AddBlock(2, False, 4096), [w.new_file(4096)]),
+    "unreadable": lambda w: (AddBlock(2, True, 4096), [reopen(w, w.new_file(4096), os.O_WRONLY)]),
 }
 BAD_RECORDS = {
     "one byte too far": Record(offset=BLOCK_SIZE - 256, layout=layout_bytes([257])),
     "offset past the end": Record(offset=BLOCK_SIZE + 256),
-    "offset that wraps": Record(offset=U64 - 255, layout=layout_bytes([512])),
-    "larger than its block": Record(layout=layout_bytes([BLOCK_SIZE], "uint16")),
+    "offset that wraps": Record(offset=U32 - 255, layout=layout_bytes([512])),
+    "larger than its block": Record(layout=layout_bytes((b"", 1, 2, [BLOCK_SIZE]))),
     "size that wraps": Record(layout=layout_bytes([1 << 32, 1 << 32])),
     "strides that wrap": Record(layout=layout_bytes([0, 1 << 62, 4])),
     "negative shape": Record(layout=layout_bytes([-4, -4])),
     "17 dimensions": Record(layout=layout_bytes([1] * 17)),
-    "object dtype": Record(layout=layout_bytes([1], "object")),
-    "repeated names": Record(layout=msgspec.msgpack.encode([["a", "uint8", [1]]] * 2)),
+    "an unknown type": Record(layout=layout_bytes((b"", 3, 8, [1]))),
+    "repeated names": Record(layout=layout_bytes(*[(b"a", 1, 1, [1])] * 2, is_named=True)),
     "no layout": Record(layout=b"", layout_id=0),
     "noise for a layout": Record(layout=b"\xc1\xff\xfe"),
     "layout past its record": Record(layout_size=193),
@@ -170,7 +178,7 @@ def test_a_control_block_of_another_layout_is_rejected(faulty, newcomer, word):
 
 
 def test_a_refusal_cannot_put_control_characters_on_a_terminal(faulty, newcomer):
-    faulty.send(Refusal("ProtocolError", "\x1b[2J"))
+    faulty.send(Refusal(PROTOCOL_ERROR, b"\x1b[2J"))
     assert_drops_its_writer(newcomer, faulty, r"\\x1b\[2J")
 
 
@@ -219,7 +227,7 @@ def test_a_frame_in_a_block_that_never_comes_is_never_shown(faulty, reader, reco
 def test_a_view_outlives_a_block_that_is_dropped_too_early(faulty, reader):
     faulty.publish(Record())
     view = reader.read(5).array
-    faulty.send(DropBlocks([1, 1, 99]))
+    faulty.send(DropBlocks.of(1, 1, 99))
     faulty.add_block(1, bytes(4096))
     faulty.publish(Record())
     assert reader.read(5).array.tobytes() == bytes(16)
@@ -237,19 +245,19 @@ def test_a_scribbled_control_word_gives_a_true_frame_or_an_error(faulty, reader,
 
 
 @pytest.mark.parametrize(
-    "stats",
+    "status",
     [
-        b"\x01",
-        b"\x80",
-        b"\x81\xa4name\xa1\xff",
-        b"\x81\xa1x" + b"\x91" * 100_000 + b"\x01",
+        packet_of(9, bytes(100)),
+        packet_of(9, b"\xff" * 1104),
+        packet_of(10, b"", b"\x81\xa4name\xa1\xff"),
+        packet_of(10, b"", b"\x81\xa1x" + b"\x91" * 100_000 + b"\x01"),
     ],
-    ids=["a number", "no fields", "bad text", "deep nesting"],
+    ids=["cut short", "noise", "bad text", "deep nesting"],
 )
-def test_listing_lanes_passes_over_a_malformed_status(faulty, stats):
+def test_listing_lanes_passes_over_a_malformed_status(faulty, status):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         listing = pool.submit(fl.lanes)
         assert faulty.accept() == Inquiry()
-        faulty.send(Status(msgspec.Raw(stats)))
+        faulty.send(status)
         # On a busy machine the answer can come too late, and then the lane counts as paused.
         assert [lane.name for lane in listing.result(10) if lane.stats] == ["sound"]

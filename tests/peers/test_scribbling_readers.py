@@ -10,11 +10,16 @@ import pytest
 from peers.faulty import (
     CURSOR,
     MARKS,
+    PAGE_SIZE,
     READER_NAP,
     RECEIVED,
     FaultyReader,
     leaving_nothing_behind,
     store,
+)
+from peers.messages import (
+    FIFO,
+    LATEST,
 )
 from peers.sound_lane import SoundLane
 from support.arrays import assert_same, pattern
@@ -35,7 +40,7 @@ def faulty(lane):
         yield faulty
 
 
-@pytest.mark.parametrize("mode", ["fifo", "latest"])
+@pytest.mark.parametrize("mode", [FIFO, LATEST])
 @pytest.mark.parametrize("cursor", [1, 1000, (1 << 64) - 1], ids=["behind", "ahead", "wrapping"])
 def test_a_reader_with_an_impossible_cursor_is_dropped(lane, faulty, mode, cursor):
     store(faulty.join(mode=mode).page, CURSOR, cursor)
@@ -46,7 +51,7 @@ def test_a_reader_with_an_impossible_cursor_is_dropped(lane, faulty, mode, curso
 @pytest.mark.parametrize("seed", range(3))
 def test_a_page_full_of_noise_drops_the_reader(lane, faulty, seed):
     faulty.join(max_held=_native.MAX_HELD)
-    faulty.page[:] = random.Random(seed).randbytes(_native.PAGE_SIZE)
+    faulty.page[:] = random.Random(seed).randbytes(PAGE_SIZE)
     lane.carry()
     lane.assert_drops(faulty, "impossible cursor")
 
@@ -56,7 +61,7 @@ def test_scribbled_marks_hold_no_more_than_max_held_slots_and_free_none(lane):
     lane.writer.write(pattern(0, (8, 8)))
     kept, slots = lane.reader.read(5).array, lane.writer.stats().slots
     with FaultyReader() as faulty:
-        faulty.join(mode="latest", max_held=4)
+        faulty.join(mode=LATEST, max_held=4)
         for _ in range(2 * slots):
             head = lane.writer.stats().frames
             for offset in (READER_NAP, RECEIVED, *range(MARKS, MARKS + 8 * 64, 8)):
@@ -73,14 +78,14 @@ def test_scribbled_marks_hold_no_more_than_max_held_slots_and_free_none(lane):
 @pytest.mark.parametrize("size", [0, 1 << 30])
 def test_a_reader_cannot_resize_its_page_under_the_writer(lane, faulty, size):
     with pytest.raises(PermissionError):
-        os.ftruncate(faulty.join(mode="latest").page_fd, size)
+        os.ftruncate(faulty.join(mode=LATEST).page_fd, size)
     lane.carry()
 
 
 @pytest.mark.parametrize("reopened", [False, True])
 @pytest.mark.parametrize("target", ["control", "block"])
 def test_a_reader_cannot_change_the_writers_memory(lane, faulty, target, reopened):
-    faulty.join(mode="latest")
+    faulty.join(mode=LATEST)
     _, (block_fd,) = faulty.receive()
     fd = {"control": faulty.control_fd, "block": block_fd}[target]
     if reopened:

@@ -12,12 +12,13 @@ from peers.faulty import (
     FaultyReader,
     FaultyWriter,
     Record,
-    layout_bytes,
     leaving_nothing_behind,
-    packet_of,
     store,
 )
-from peers.sound_lane import SoundLane
+from peers.messages import (
+    PROTOCOL_ERROR,
+    layout_bytes,
+)
 
 import framelane as fl
 from framelane.lane.meta import MAX_META_BYTES
@@ -63,7 +64,7 @@ def test_a_bell_that_would_block_does_not_hang_the_reader(spawn, make_bell):
 def test_a_misaligned_frame_is_rejected():
     with FaultyWriter() as faulty, fl.Reader("cam", wait=False) as reader:
         faulty.admit()
-        faulty.publish(Record(offset=1, layout=layout_bytes([16], "float64")))
+        faulty.publish(Record(offset=1, layout=layout_bytes((b"", 2, 8, [16]))))
         with pytest.raises(fl.ProtocolError):
             reader.read(5)
 
@@ -88,17 +89,8 @@ def test_a_frame_in_block_zero_is_rejected():
             reader.read(0)
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_reader_is_dropped_however_long_the_complaint_about_it(joined):
-    with SoundLane() as lane, leaving_nothing_behind(), FaultyReader() as faulty:
-        if joined:
-            faulty.join()
-        faulty.send(packet_of({"type": "\0" * 300}))
-        lane.assert_drops(faulty, "malformed")
-
-
 def test_a_kept_log_record_keeps_no_descriptor_of_a_dropped_reader(caplog):
     with fl.Writer("cam"), leaving_nothing_behind(), FaultyReader() as faulty:
         faulty.send(JOIN, [faulty.new_file(4096)])
-        assert faulty.await_hang_up().error == "ProtocolError"
+        assert faulty.await_hang_up().kind == PROTOCOL_ERROR
     assert len(caplog.records) == 1

@@ -13,10 +13,9 @@ from profiled import burn, outcome, pids_in, profiler, rows, run_profiler, sampl
 from support.processes import eventually
 
 import framelane as fl
-from framelane.link.address import parse_address
-from framelane.link.messages import Sample
+from framelane.lane.address import parse_address
 from framelane.profile import sampler
-from framelane.profile.attach import Attachment
+from framelane.profile.attach import Attachment, Request
 from framelane.profile.collector import Collector
 from framelane.profile.report import load
 from framelane.profile.sender import Sender
@@ -157,7 +156,7 @@ def attach_as_a_guest(parent):
     os.setuid(GUEST)
     with read_lane("cam") as reader, Collector() as collector:
         reader.read(10)
-        attachment = Attachment(address, Sample(None), collector)
+        attachment = Attachment(address, Request(None), collector)
         with pytest.raises(fl.AccessDenied) as denial, attachment:
             eventually(lambda: attachment.gather(0.01))
     return str(denial.value), collector.pids

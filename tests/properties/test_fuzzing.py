@@ -1,5 +1,6 @@
 """Mutations of valid input give every parser's one error, or a result within the limits.
 
+tests/protocol fuzzes the native parsers under sanitizers.
 For a longer search, set FUZZ_SECONDS to the time for each test, and FUZZ_SEED to any number.
 """
 
@@ -8,24 +9,23 @@ import os
 import random
 import time
 
-import msgspec
 import numpy as np
 import pytest
 from peers.faulty import (
     BLOCK_CONTENT,
     BLOCK_SIZE,
     JOIN,
-    WELCOME,
     FaultyReader,
     FaultyWriter,
     Record,
+)
+from peers.messages import (
+    encode,
     layout_bytes,
 )
 
 import framelane as fl
 from framelane.lane.meta import decode_meta, encode_meta
-from framelane.link import messages
-from framelane.link.channel import decode, encode
 from framelane.memory.layout import MAX_ARRAYS, MAX_DIMENSIONS, decode_layout
 
 EDGES = [0, 1, 127, 128, 192, 193, 255, 256, BLOCK_SIZE, 1 << 31, 1 << 56, 1 << 63, -1, -256]
@@ -33,23 +33,12 @@ EDGES = [0, 1, 127, 128, 192, 193, 255, 256, BLOCK_SIZE, 1 << 31, 1 << 56, 1 << 
 TOKENS = [bytes([first]) for first in (0x80, 0x81, 0x90, 0x91, 0xA1, *range(0xC0, 0xE0))]
 TOKENS += [b"\xd6\xff", b"\xd7\xff", b"\xc7\x0c\xff", b"\xcf" + b"\xff" * 8, b"\xd3\x80" + bytes(7)]
 
-MESSAGES = [
-    JOIN,
-    WELCOME,
-    messages.Welcome(7, "GPU-01234567-89ab-cdef-0123-456789abcdef"),
-    messages.Refusal("LimitExceeded", "too many"),
-    messages.AddBlock(3, 1 << 20, True),
-    messages.DropBlocks([1, 2, 70_000]),
-    messages.GotBlocks(5),
-    messages.Inquiry(),
-    messages.Status(msgspec.Raw(msgspec.msgpack.encode({"name": "cam", "readers": []}))),
-]
 LAYOUTS = [
     layout_bytes([4, 6, 3]),
-    layout_bytes([], "float64"),
-    layout_bytes([0, 70_000], "complex64"),
-    layout_bytes([1] * 16, "int16"),
-    msgspec.msgpack.encode([["y", "uint8", [16, 16]], ["uv", "float32", [8, 8, 2]]]),
+    layout_bytes((b"", 2, 8, [])),
+    layout_bytes((b"", 5, 8, [0, 70_000])),
+    layout_bytes((b"", 0, 2, [1] * 16)),
+    layout_bytes((b"y", 1, 1, [16, 16]), (b"uv", 2, 4, [8, 8, 2]), is_named=True),
 ]
 METAS = [
     encode_meta({"exposure": 0.01, "tags": ["é", None, True], "raw": b"\0\1", "n": {"m": -1}}),
@@ -98,23 +87,11 @@ def fuzz(valid, accepts, rounds):
     assert outcomes.keys() == {True, False}
 
 
-def test_a_mutated_message_is_a_message_or_a_protocol_error():
-    def accepts(packet):
-        try:
-            message = decode(packet)
-        except fl.ProtocolError:
-            return False
-        assert decode(encode(message)) == message
-        return True
-
-    fuzz([encode(message) for message in MESSAGES], accepts, 20_000)
-
-
-def test_a_mutated_layout_is_within_the_limits_or_a_value_error():
+def test_a_mutated_layout_is_within_the_limits_or_a_protocol_error():
     def accepts(encoded):
         try:
             layout = decode_layout(encoded)
-        except ValueError:
+        except fl.ProtocolError:
             return False
         assert len(layout.specs) <= MAX_ARRAYS
         end = 0
@@ -140,18 +117,18 @@ def test_mutated_meta_is_data_or_a_protocol_error():
     fuzz(METAS, accepts, 20_000)
 
 
-def test_a_writer_answers_every_mutated_join(caplog):
+def test_a_writer_survives_every_mutated_join(caplog):
     caplog.set_level("ERROR", "framelane")
 
     def accepts(packet):
         with FaultyReader() as faulty:
             faulty.send(packet or b"\0", [faulty.new_epoll()])
-            answer, _ = faulty.receive()
-        assert isinstance(answer, messages.Welcome | messages.Refusal)
-        return isinstance(answer, messages.Welcome)
+            answer = faulty.socket.recv(1 << 16)  # None comes to a token that is there already.
+        return bool(answer) and answer[16] == 1  # The type of a Welcome.
 
     with fl.Writer("cam"):
         fuzz([encode(JOIN)], accepts, 500)
+        fl.Reader("cam").close()
     assert not caplog.records
 
 

@@ -17,7 +17,7 @@ from support.processes import eventually
 from support.programs import Program
 
 import framelane as fl
-from framelane.link.channel import Channel
+from framelane.serving import wire
 
 WINDOW = 128
 
@@ -226,7 +226,7 @@ def test_bad_data_is_refused_by_the_client_and_takes_no_place(spawn):
 
 
 def test_calls_send_no_socket_message(monkeypatch):
-    sent, send = [], Channel.send
+    sent, send = [], wire.send
 
     def counting_send(channel, message, fds=()):
         sent.append(message)
@@ -234,7 +234,7 @@ def test_calls_send_no_socket_message(monkeypatch):
 
     with fl.Server("model", echo), fl.Client("model") as client, fl.Memory.create(32) as memory:
         requests = number(1), memory.array(4, "int64")
-        monkeypatch.setattr(Channel, "send", counting_send)
+        monkeypatch.setattr(wire, "send", counting_send)
         for request in requests * 500:
             client.call(request)
         eventually(lambda: 0 < len(sent) < 30)  # Only blocks are announced.

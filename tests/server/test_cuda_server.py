@@ -180,7 +180,7 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
         shared[:] = 1
         futures = [client.submit(shared, copy=False)]
         started.get(timeout=PATIENCE_S)
-        [caller] = server._service._callers
+        [caller] = server._state._clients
         [region] = caller._blocks.values()
         futures += [client.submit(shared, copy=False) for _ in range(2)]
         proceed.put(None)
@@ -189,7 +189,7 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
         proceed.put(None)
         proceed.put(None)
         assert [future.result(PATIENCE_S) for future in futures] == [1, 1, 1]
-        assert region._pinned_distance is not None
+        assert region.is_pinned
         assert list(caller._blocks.values()) == [region]
 
 

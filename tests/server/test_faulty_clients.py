@@ -2,21 +2,25 @@
 
 import contextlib
 import os
+import socket
 
 import msgspec
 import pytest
-from peers.faulty import WELCOME, Peer, altered
+from peers import messages
+from peers.faulty import CONTROL_SIZE, PAGE_SIZE, WELCOME, Peer
+from peers.messages import (
+    PROTOCOL_ERROR,
+    AddBlock,
+)
 from servers import PATIENCE_S, Served, assert_doubles, firsts_of, number
 from support.processes import eventually
 from support.resources import descriptors
 
 import framelane as fl
-from framelane import _native
-from framelane.link.address import parse_address
-from framelane.link.channel import Channel, Tether
-from framelane.link.messages import Accepted, AddBlock, Connect, ShareBlock, Stopping
-from framelane.memory.descriptor import Descriptor
-from framelane.server.wire import FLAG
+from framelane._native import Channel, Descriptor
+from framelane.lane.address import parse_address
+from framelane.lane.internal import PrivateReader, PrivateWriter
+from framelane.serving.wire import FLAG, Accepted, Connect, ShareBlock, Stopping
 
 SPEC = [None, "int64", [4]]
 SHARE = ShareBlock(id=1, size=4096, offset=0, gpu_uuid=None)
@@ -35,16 +39,18 @@ class FaultyClient(Peer):
         assert isinstance(answer, Accepted)
 
     def join(self):
-        self.requests = self.enter_context(fl.Writer(self._tether(self.lane_fds[0])))
-        self.replies = self.enter_context(fl.Reader(self._tether(self.lane_fds[1]), depth=128))
+        requests, replies = (Channel(Descriptor.duplicate(fd)) for fd in self.lane_fds)
+        self.requests = self.enter_context(
+            PrivateWriter(self._address, requests, self._note_change)
+        )
+        self.replies = self.enter_context(
+            PrivateReader(self._address, replies, self._note_change, depth=128, max_held=8)
+        )
         self.requests.wait_for_readers(timeout=PATIENCE_S)
         return self
 
     def request(self, envelope):
         self.requests.write({}, meta=envelope, timestamp_ns=2 | FLAG)
-
-    def _tether(self, fd):
-        return Tether.of(self._address, Channel.adopt(Descriptor(os.dup(fd))), self._note_change)
 
     def _note_change(self):
         self.lanes_changed = True
@@ -85,7 +91,7 @@ def test_a_malformed_envelope_is_dropped(server):
     ]:
         with FaultyClient().join() as faulty:
             faulty.request(envelope)
-            assert faulty.await_hang_up().error == "ProtocolError", envelope
+            assert faulty.await_hang_up().kind == PROTOCOL_ERROR, envelope
 
 
 def test_a_bad_reference_fails_alone(server):
@@ -118,8 +124,12 @@ def test_a_bad_block_or_message_is_dropped(server):
     for send in [
         lambda faulty: faulty.send(SHARE, [faulty.new_file(4096, sealed=False)]),
         lambda faulty: faulty.send(SHARE, [faulty.new_file(4095)]),
-        lambda faulty: faulty.send(altered(SHARE, offset=1), [faulty.new_file(4096)]),
-        lambda faulty: faulty.send(altered(SHARE, size=-1), [faulty.new_file(4096)]),
+        lambda faulty: faulty.send(
+            msgspec.structs.replace(SHARE, offset=1), [faulty.new_file(4096)]
+        ),
+        lambda faulty: faulty.send(
+            msgspec.structs.replace(SHARE, size=-1), [faulty.new_file(4096)]
+        ),
         lambda faulty: faulty.send(SHARE, faulty.new_pipe()[:1]),
         lambda faulty: faulty.send(SHARE),
         lambda faulty: faulty.send(Stopping()),
@@ -127,7 +137,7 @@ def test_a_bad_block_or_message_is_dropped(server):
     ]:
         with FaultyClient().join() as faulty:
             send(faulty)
-            assert faulty.await_hang_up().error == "ProtocolError"
+            assert faulty.await_hang_up().kind == PROTOCOL_ERROR
     eventually(lambda: not any("faulty" in target for target in descriptors(server.pid)))
 
 
@@ -136,23 +146,21 @@ def test_a_flood_of_shared_blocks_is_dropped(server):
         file = faulty.new_file(4096)
         for block_id in range(1, 258):
             faulty.send(msgspec.structs.replace(SHARE, id=block_id), [file])
-        assert faulty.await_hang_up().error == "ProtocolError"
+        assert faulty.await_hang_up().kind == PROTOCOL_ERROR
 
 
 def test_a_flood_of_blocks_on_the_lane_of_requests_is_dropped(server):
     with FaultyClient() as faulty, Peer() as lane:
-        lane.socket = lane.enter_context(
-            Channel.adopt(Descriptor(os.dup(faulty.lane_fds[0])))
-        ).socket
+        lane.socket = lane.enter_context(socket.socket(fileno=os.dup(faulty.lane_fds[0])))
         lane.socket.settimeout(PATIENCE_S)
         lane.receive()
-        control = lane.new_file(_native.CONTROL_SIZE)
-        os.pwrite(control, b"FRAMLANE" + _native.LAYOUT_VERSION.to_bytes(8, "little"), 0)
-        lane.send(WELCOME, [control, lane.new_file(_native.PAGE_SIZE), lane.own(os.eventfd(0))])
+        control = lane.new_file(CONTROL_SIZE)
+        os.pwrite(control, b"FRAMLANE" + messages.VERSION.to_bytes(8, "little"), 0)
+        lane.send(WELCOME, [control, lane.new_file(PAGE_SIZE), lane.own(os.eventfd(0))])
         block = lane.new_file(4096)
         with contextlib.suppress(ConnectionError):
             for block_id in range(1, 2100):
-                lane.send(AddBlock(block_id, 4096, True), [block])
+                lane.send(AddBlock(block_id, True, 4096), [block])
         assert "more blocks" in faulty.await_hang_up().reason
 
 

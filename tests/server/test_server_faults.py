@@ -86,7 +86,7 @@ def test_reconnect_resumes_with_each_new_server_and_shares_memory_again(spawn):
             assert firsts_of([waiting]) == [2 * value]
             assert server.seen() == [[value]]
             os.kill(server.pid, ending)
-            eventually(lambda: client._exchange.line is None)
+            eventually(lambda: client._state.connection is None)
 
 
 def test_calls_to_a_hung_function_time_out_and_late_replies_answer_nothing(spawn):
@@ -147,7 +147,7 @@ def be_interrupted_again_and_again(parent):
                     assert_doubles(client, value)
             except KeyboardInterrupt:
                 assert_doubles(client)
-        eventually(lambda: not client._exchange.line.calls.in_flight)
+        eventually(lambda: not client._state.connection.calls.in_flight)
 
 
 def test_ctrl_c_at_any_step_of_a_call_leaves_the_client_whole(spawn):

@@ -11,7 +11,11 @@ DEADLINE_S = 60
 # The fork server has no threads and no CUDA, so children start clean and in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 # framelane loads its parts on first use, which fails in a child without descriptors or rights.
-_PARTS = ["framelane.lane.discovery", "framelane.server.client", "framelane.server.server"]
+_PARTS = [
+    "framelane.lane.discovery",
+    "framelane.serving.client.client",
+    "framelane.serving.server.server",
+]
 _context.set_forkserver_preload([*_PARTS, "pytest"])
 
 

@@ -7,6 +7,8 @@ import zlib
 import numpy as np
 
 MIB = 1 << 20
+# As pinned in native/protocol/seats.h.
+OWNER_KERNEL, REPLACED_WRITERS, FIRST_SEAT = MIB + 32, MIB + 48, MIB + 256 + 896 + 2048 * 256
 
 
 class BackingFile:

@@ -1,6 +1,7 @@
 """Counts the system calls of a child's main thread."""
 
 import ctypes
+import itertools
 import os
 import signal
 
@@ -19,18 +20,21 @@ def _next_stop(pid):
     return os.WSTOPSIG(status)
 
 
-def count_system_calls(child, start):
-    """From `start()` until the child calls `stop_counting()`."""
+def count_system_calls(child, start, kill_at=None):
+    """From `start()` until the child calls `stop_counting()`. None if it was killed on the way."""
     _ptrace(_ATTACH, child.pid)
     _next_stop(child.pid)
     start()
-    stops = 0
-    while True:
+    for stops in itertools.count():  # One on the way into each call, and one on the way out.
+        if stops // 2 == kill_at:
+            os.kill(child.pid, signal.SIGKILL)
+            os.waitpid(child.pid, _ANY_CHILD_KIND)
+            break
         _ptrace(_RUN_TO_SYSCALL, child.pid)
         if _next_stop(child.pid) == signal.SIGWINCH:
             _ptrace(_DETACH, child.pid)
-            return stops // 2  # One on the way in, and one on the way out.
-        stops += 1
+            return stops // 2
+    return None
 
 
 def stop_counting():

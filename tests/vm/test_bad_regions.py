@@ -4,40 +4,40 @@ import contextlib
 import os
 import random
 import struct
+from pathlib import Path
 
 import pytest
 from support.peers import checked_seq, write_next
 from support.processes import eventually
-from support.regions import MIB, BackingFile, fmvk_header
+from support.programs import Program
+from support.regions import FIRST_SEAT, MIB, BackingFile, fmvk_header
 
 import framelane as fl
-from framelane import _native
-from framelane.link.vm import address, fmvk
-from framelane.link.vm.bar import Bar
-from framelane.link.vm.window import Window
+from framelane.lane import fmvk
 
 both_ends = pytest.mark.parametrize("end", [fl.Writer, fl.Reader])
 both_schemes = pytest.mark.parametrize("scheme", ["ivshmem", "fmvk"])
-FIRST_RECORD = _native.BAR_CONTROL_OFFSET + 384 + 256
+FIRST_RECORD = MIB + 256 + 384 + 256
 EDGES = [0, 1, 3, 4, 255, 511, 512, 2047, 2048, 1 << 20, (1 << 31) - 1, 1 << 31, (1 << 32) - 1]
 
 
-@pytest.fixture
-def add_device(tmp_path, monkeypatch):
-    """Adds a PCI device to a sysfs of the test's own."""
-    monkeypatch.setattr(address, "PCI_DEVICES", tmp_path / "pci")
-
-    def add(name, device="0x1110"):
-        folder = tmp_path / "pci" / name
-        folder.mkdir(parents=True)
-        (folder / "vendor").write_text("0x1af4\n")
-        (folder / "device").write_text(f"{device}\n")
-        BackingFile(folder / "resource2")
-
-    return add
+def add_device(name, device="0x1110"):
+    folder = Path("/sys/bus/pci/devices", name)
+    folder.mkdir(parents=True)
+    (folder / "vendor").write_text("0x1af4\n")
+    (folder / "device").write_text(f"{device}\n")
+    BackingFile(folder / "resource2")
 
 
-def test_a_guest_finds_its_device_or_learns_why_not(add_device):
+@pytest.mark.root
+def test_a_guest_finds_its_device_or_learns_why_not():
+    script = 'mount -t tmpfs none /sys/bus && exec "$@"'
+    wrapper = ["unshare", "--mount", "--propagation", "private", "sh", "-c", script, "sh"]
+    with Program(look_for_devices, wrapper=wrapper) as program:
+        assert program.outcome()[0] == 0
+
+
+def look_for_devices(parent):
     add_device("0000:00:02.0", device="0x1000")
     with pytest.raises(fl.DeviceError, match="no ivshmem device"):
         fl.Reader("ivshmem:auto")
@@ -124,9 +124,10 @@ def test_the_two_formats_refuse_each_other(region, end):
 
 
 @both_ends
-def test_another_version_is_refused(region, end):
-    region.put(MIB, struct.pack("<QQ", _native.BAR_MAGIC, 99))
-    with pytest.raises(fl.ProtocolError, match="version 99"):
+@pytest.mark.parametrize("version", [1, 99])
+def test_another_version_is_refused(region, end, version):
+    region.put(MIB, struct.pack("<8sQ", b"FRLANBAR", version))
+    with pytest.raises(fl.ProtocolError, match=f"version {version} "):
         end(region.ivshmem)
 
 
@@ -164,24 +165,6 @@ def test_fuzzed_fmvk_headers_never_reach_outside_the_region():
     assert 1000 < accepted < 19_000
 
 
-def test_fuzzed_lane_headers_and_seats_are_parsed_or_refused(region):
-    rng, outcomes = random.Random(2), set()
-    with fl.Writer(region.ivshmem), fl.Reader(region.ivshmem):
-        join_at = _native.seat_offset(0) + _native.BAR_FIELDS["join_size"]
-        sound = {offset: region.get(offset, size) for offset, size in ((MIB, 24), (join_at, 96))}
-    bar = Bar(Window(address.parse_lane_address(region.ivshmem), writable=True))
-    for _ in range(3000):
-        victim = rng.choice(list(sound))
-        for offset, raw in sound.items():
-            region.put(offset, mutated(raw, rng) if offset == victim else raw)
-        try:
-            outcomes.add(bar.holds_lane(fl.ProtocolError))
-            assert 1 <= bar.seats[0].read_join().depth <= _native.MAX_DEPTH
-        except fl.ProtocolError:
-            outcomes.add("refused")
-    assert outcomes == {True, False, "refused"}
-
-
 def test_fuzzed_records_give_a_frame_or_a_protocol_error(region):
     rng, outcomes = random.Random(3), set()
     for _ in range(4):
@@ -204,7 +187,7 @@ def test_fuzzed_records_give_a_frame_or_a_protocol_error(region):
 def test_a_reader_with_an_impossible_cursor_is_evicted_alone(region, caplog):
     with fl.Writer(region.ivshmem) as writer, fl.Reader(region.ivshmem) as faulty:
         with fl.Reader(region.ivshmem) as sound:
-            region.put(_native.seat_offset(0) + 128, struct.pack("<Q", 1 << 40))
+            region.put(FIRST_SEAT + 128, struct.pack("<Q", 1 << 40))
             for seq in range(1, 11):
                 write_next(writer)
                 assert checked_seq(sound.read(10)) == seq

@@ -26,13 +26,13 @@ def send_from_the_gpu(parent, address, can_pin):
     import cupy
     from support.gpu import occupy
 
-    from framelane.memory import host
+    from framelane._native import Region
     from framelane.memory.cuda import copies
 
     staged, real_buffer = [], copies.staging_buffer
     copies.staging_buffer = lambda gpu, size: staged.append(size) or real_buffer(gpu, size)
     if not can_pin:
-        host.pin = lambda *arguments, **options: False
+        Region.pinned_address = lambda *arguments: 0
     pixels = np.random.default_rng(0).integers(0, 200, SHAPE, np.uint8)
     on_gpu, stream = cupy.asarray(pixels), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()

@@ -1,7 +1,6 @@
 """ivshmem lanes at work, with both ends on the host."""
 
 import asyncio
-import itertools
 import os
 import time
 
@@ -12,7 +11,6 @@ from support.processes import eventually
 from support.regions import MIB, BackingFile, verified_seq, write_checksummed
 
 import framelane as fl
-from framelane.link.vm.heartbeat import PeerClock
 
 
 def read_all(parent, address, **options):
@@ -156,12 +154,3 @@ def fork_between_frames(parent, address):
         time.sleep(0.1)  # Some beats, in which a lost seat would be noticed.
         write_next(writer)
         return [checked_seq(reader.read(10)) for _ in range(2)]
-
-
-def test_the_clock_offset_is_found_and_found_again_after_a_pause():
-    clock, times = PeerClock(), itertools.count(10**12, 20_000_000)
-    for offset in (5 * 10**11, 7 * 10**11):
-        for before, after in np.random.default_rng(0).integers(0, 10_000_000, (200, 2)).tolist():
-            now = next(times)
-            clock.observe(now - before, now - offset, now + after)
-        assert abs(clock.offset_ns - offset) < 500_000

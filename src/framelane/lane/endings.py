@@ -25,6 +25,7 @@ _PATIENCE_WITH_GPU_S = 10.0
 _THREAD_ERROR_S = 1.0  # A writer that is dropped so soon after one was most likely its victim.
 
 _main_code: FrameType | None = None
+_is_exiting = False
 _thread_error = "", 0.0  # The last that ended a thread, and when.
 
 
@@ -39,10 +40,14 @@ def failure_of(error: BaseException | None) -> str | None:
     return None
 
 
-def end_dropped(lane: WriterCore, failure: str | None) -> None:
-    """For a Writer that has lost its last reference. `failure` is set unless that was orderly."""
+def end_dropped(lane: WriterCore, failure: str | None, is_in_cycle: bool) -> None:
+    """For a Writer that has lost its last reference. `failure` is set if an error did that."""
     if lane.is_closed:
         return
+    if is_in_cycle and failure is None:  # The cycle hides whether an error made it.
+        if _is_exiting:
+            return  # The way that the process ends decides.
+        failure = "it was collected in a reference cycle, and nothing closed it"
     cause, moment = _thread_error
     if failure is not None and cause and time.monotonic() - moment < _THREAD_ERROR_S:
         _close_unattended(lane, cause)
@@ -140,10 +145,15 @@ def _close_with_multiprocessing_child(pid: int) -> None:
 
 @atexit.register
 def _close_open_lanes() -> None:
-    lanes = _open_lanes()
-    ending = _known_exit() if lanes else None
-    if lanes and ending is None and _main_code_has_raised():
-        gc.collect()  # Later, the traceback of the sys.exit would pass for that of an error.
+    global _is_exiting
+    if not (lanes := _open_lanes()):
+        return
+    ending = _known_exit()
+    # Garbage may hold the traceback of an error that a pool's worker caught. That of a sys.exit
+    # would later pass for one.
+    if _main_code_has_raised() if ending is None else isinstance(ending, SystemExit):
+        _is_exiting = True
+        gc.collect()
     for lane in lanes:
         if ending is None:
             _close_until_exit(lane)
