@@ -1,6 +1,9 @@
 // The whole core through the C API, with threads wherever the header allows them.
-// Usage: c_api_stress SCENARIO ADDRESS
+// Usage: c_api_stress SCENARIO ADDRESS. Link with --wrap=mmap.
 #include <poll.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
@@ -20,10 +23,15 @@
 
 using framelane::test::require;
 
-// These replace pages that other threads may still use, on purpose and in one step.
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:framelane::Mapping::discard\nrace:framelane::Mapping::make_private\n";
+// The core replaces pages that other threads may still use. The kernel does that in one step, but
+// ThreadSanitizer would take it for a write.
+extern "C" void* __real_mmap(void*, size_t, int, int, int, off_t);
+extern "C" void* __wrap_mmap(void* at, size_t size, int access, int flags, int fd, off_t offset) {
+  if (!(flags & MAP_FIXED)) return __real_mmap(at, size, access, flags, fd, offset);
+  return reinterpret_cast<void*>(syscall(SYS_mmap, at, size, access, flags, fd, offset));
 }
+
+extern "C" const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
 
 namespace {
 

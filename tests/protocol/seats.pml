@@ -6,8 +6,11 @@
  * seat and claim it again. test_models.py sets the bounds (WRITERS, GRANTS, TOKENS, FRAMES for each
  * writer, and FIFO, which is 0 for a latest reader), and may name one step to leave out (NO_...).
  *
- * Records are left to slots.pml: frame `seq` lies in slot seq % 2. Also left out are a replaced
- * writer that wakes up, against which frames have checksums, and a full table of seats. */
+ * With WITH_RIVAL a second reader competes for the seat. With WITH_LATE_GRANT the earlier writer was
+ * only paused, within give(), and goes on after it has been replaced.
+ *
+ * Records are left to slots.pml: frame `seq` lies in slot seq % 2. Also left out are the frames of
+ * a replaced writer, against which there are checksums, and a full table of seats. */
 
 #define WRITER 0
 #define READER 1
@@ -23,17 +26,19 @@
 #define CURSOR 8
 #define MARK 9
 #define GRANT 10
-#define GRANTED_TO 11
+#define GRANT_CHECK 11 /* A checksum, modelled as the count of the grant that it fits. */
 #define START 12
-#define WORDS 13
+#define OWNER 13
+#define WORDS 14
 
 /* A payload is stamped with its writer. A start, a cursor and a mark are stamped with the count of
  * their grant. Only the properties look at stamps. */
 #define stamped(stamp, value) ((stamp) * 8 + (value))
 #define stamp_of(word) ((word) / 8)
 #define value_of(word) ((word) % 8)
-#define OLD 9 /* The stamp, token and grant number of what was there before. */
-#define RIVAL 8
+#define OLD 9 /* The stamp, epoch, token and grant number of what was there before. */
+#define RIVAL 8 /* A token. */
+#define LATE 7 /* A grant. */
 
 #ifdef NO_NEW_NUMBER
 #define number_of(count) OLD
@@ -60,6 +65,7 @@ inline forget_occupant() {
 }
 
 inline take_over() {
+  memory[OWNER] = epoch;
 #ifndef NO_TAKEOVER_REVOKE
   store_release(WRITER, GRANT, 0);
 #endif
@@ -80,7 +86,7 @@ inline give() {
     keeps_queue = memory[JOIN];
     known_cursor = (keeps_queue || head == 0 -> head : head - 1)
   }
-  store_relaxed(WRITER, GRANTED_TO, occupant);
+  store_relaxed(WRITER, GRANT_CHECK, grants);
   store_relaxed(WRITER, START, stamped(grants, known_cursor));
 #ifdef NO_GRANT_RELEASE
   store_relaxed(WRITER, GRANT, number_of(grants))
@@ -185,15 +191,23 @@ inline claim_seat() {
 #endif
 }
 
-/* Leaves `number` at 0 unless there is a whole grant for this token. */
+#define checked memory[GRANT_CHECK]
+
+/* Leaves `number` at 0 unless there is a whole grant for this token, from the owner. The code also
+ * looks whether it is revoked already. Safety does not need that, since each frame is validated. */
 inline read_grant() {
   d_step { memory[GRANT] != 0 && memory[GRANT] != last_number; number = memory[GRANT] }
   d_step { count = stamp_of(memory[START]); cursor = value_of(memory[START]) }
+  d_step {
 #ifndef NO_TOKEN_CHECK
-  number = (memory[GRANTED_TO] == token -> number : 0);
+    number = (token_of[checked] == token -> number : 0);
 #endif
-#ifndef NO_GRANT_RECHECK
-  number = (memory[GRANT] == number -> number : 0)
+#ifndef NO_FIELD_CHECK
+    number = (checked == count && number_of(checked) == number -> number : 0)
+#endif
+  }
+#ifndef NO_OWNER_CHECK
+  number = (memory[OWNER] == epoch_of[count] -> number : 0)
 #endif
 }
 
@@ -280,15 +294,29 @@ end_seated:
   od
 }
 
+proctype replaced_writer() {
+  memory[OWNER] != OLD;
+  if /* It was paused before one of these stores. */
+  :: memory[GRANT_CHECK] = LATE; memory[START] = stamped(LATE, 0)
+  :: memory[START] = stamped(LATE, 0)
+  :: skip
+  fi;
+  memory[GRANT] = LATE
+}
+
 init {
   d_step {
     memory[PAYLOAD(1)] = stamped(OLD, 1); memory[HEAD] = 1;
     memory[REQUEST] = OLD; memory[JOIN] = !FIFO; memory[READY] = OLD;
     memory[CURSOR] = stamped(OLD, 1); memory[MARK] = stamped(OLD, 1);
-    memory[GRANT] = OLD; memory[GRANTED_TO] = OLD; memory[START] = stamped(OLD, 0);
-    token_of[OLD] = OLD
+    memory[GRANT] = OLD; memory[GRANT_CHECK] = OLD; memory[START] = stamped(OLD, 0);
+    memory[OWNER] = OLD;
+    epoch_of[OLD] = OLD; token_of[OLD] = OLD; epoch_of[LATE] = OLD; token_of[LATE] = 1
   }
   atomic { run writer(); run reader(); run cache(WRITER); run cache(READER) }
+#ifdef WITH_LATE_GRANT
+  run replaced_writer();
+#endif
 end:
   do
   :: d_step { epoch < WRITERS && !killed; killed = true }

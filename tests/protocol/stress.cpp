@@ -1,5 +1,7 @@
 // One writer against steady readers, readers that come and go, and one that scribbles on its page.
-// Usage: stress capped|growing. Link with --allow-multiple-definition, ahead of the core.
+// Usage: stress capped|growing|drafts
+// Link with --allow-multiple-definition, ahead of the core.
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <random>
@@ -111,14 +113,32 @@ void scribble(Lane& lane) {
   }
 }
 
+// One thread waits for a slot, and the only one to be freed is freed by another thread's frame.
+void publish_beside_a_sleeper() {
+  const auto layout = layout_of(kSmallWords);
+  Lane lane(2 * layout->nbytes);
+  write_frame(lane, *layout);
+  const Slot draft = lane.try_loan(*layout);
+  const Waiter::Ticket ticket = lane.writer->arm();
+  require(draft && !lane.try_loan(*layout), "the cap is not two slots");
+  Waiter::sleep(ticket, 0);
+  lane.publish(draft, *layout);
+  pollfd descriptor{ticket.fd, POLLIN, 0};
+  require(poll(&descriptor, 1, 0) == 1, "lost wake-up");
+  lane.writer->disarm(ticket);
+  write_frame(lane, *layout);
+}
+
 }  // namespace
 
 // In place of a GPU: all work is pending until the test finishes it.
 GpuFence::GpuFence(const GpuWork& work) : markers_(work.size()) {}
 void GpuFence::then(std::function<void(bool)> action) && { finish_gpu_work = std::move(action); }
 
-int main(int argc, char** argv) {
-  const bool capped = argc > 1 && std::string_view(argv[1]) == "capped";
+int main(int, char** arguments) {
+  const std::string_view scenario = arguments[1];
+  if (scenario == "drafts") return publish_beside_a_sleeper(), 0;
+  const bool capped = scenario == "capped";
   const auto small = layout_of(kSmallWords), large = layout_of(kLargeWords);
   Lane lane(capped ? kCappedSlots * small->nbytes : 0);
   CheckingReader steady[] = {{lane, 1}, {lane, 5}, {lane, 0}, {lane, 0}};

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * DEADLINE_S)]
 @pytest.fixture(scope="module", params=SANITIZERS)
 def stress(request, tmp_path_factory):
     units = [["c_api_stress.cpp"], C_API, *CORE]
-    return Program(tmp_path_factory, units, SANITIZERS[request.param])
+    return Program(tmp_path_factory, units, SANITIZERS[request.param], ["-Wl,--wrap=mmap"])
 
 
 @pytest.fixture(params=["socket", "ivshmem"])

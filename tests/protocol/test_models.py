@@ -18,6 +18,10 @@ MODELS = {
     "seat, taken over": ("seats.pml", "WRITERS=2 GRANTS=2 TOKENS=1 FRAMES=3 FIFO=1"),
     "seat, taken over, latest": ("seats.pml", "WRITERS=2 GRANTS=2 TOKENS=1 FRAMES=3 FIFO=0"),
     "seat, contested": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=2 FIFO=1 WITH_RIVAL"),
+    "seat, late grant": (
+        "seats.pml",
+        "WRITERS=1 GRANTS=1 TOKENS=1 FRAMES=3 FIFO=0 WITH_LATE_GRANT",
+    ),
 }
 
 STUCK = "invalid end state"
@@ -45,9 +49,10 @@ MISSING_STEPS = [
     ("seat, contested", "NO_COMPARE_AND_SWAP", "shared_seat"),
     ("seat, evicted", "NO_REQUEST_RELEASE", "overwritten"),
     ("seat, evicted", "NO_REQUEST_CHECK", "overwritten"),
-    ("seat, evicted", "NO_GRANT_RELEASE", "wrong_grant"),
+    ("seat, evicted", "NO_GRANT_RELEASE", "other_writer"),
     ("seat, evicted", "NO_TOKEN_CHECK", "wrong_grant"),
-    ("seat, taken over", "NO_GRANT_RECHECK", "wrong_grant"),
+    ("seat, late grant", "NO_FIELD_CHECK", "wrong_grant"),
+    ("seat, late grant", "NO_OWNER_CHECK", "other_writer"),
     ("seat, evicted", "NO_NEW_NUMBER", "uncleared_page|overwritten"),
     ("seat, evicted", "NO_CLEARING", "uncleared_page"),
     ("seat, evicted", "NO_READY_RELEASE", "uncleared_page"),
@@ -56,7 +61,7 @@ MISSING_STEPS = [
     ("seat, evicted", "NO_VALIDATION_FENCE", "overwritten"),
     ("seat, evicted", "NO_EVICTION_REVOKE", "overwritten"),
     ("seat, evicted", "NO_EVICTION_FENCE", "overwritten"),
-    ("seat, taken over", "NO_TAKEOVER_REVOKE", "wrong_grant|other_writer"),
+    ("seat, taken over", "NO_TAKEOVER_REVOKE", "other_writer"),
     ("seat, taken over", "NO_TAKEOVER_FENCE", "other_writer"),
     ("seat, taken over", "NO_CONTROL_RESET", "other_writer"),
 ]

@@ -65,6 +65,11 @@ def test_frames_stay_whole_while_readers_come_go_and_scribble(stress, pool):
 
 
 @pytest.mark.slow
+def test_publishing_wakes_a_thread_that_waits_for_a_slot(stress):
+    stress.check("drafts")
+
+
+@pytest.mark.slow
 def test_frames_stay_whole_wherever_a_side_is_preempted(preemption):
     preemption.check()
 
