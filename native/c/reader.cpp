@@ -14,11 +14,12 @@ struct fl_reader {
   std::shared_ptr<Reader> core;
   InterruptibleCaller caller;
   // For an event loop.
+  Birth birth;
   Descriptor epoll;
   std::optional<Reader::Watched> armed;
 
   void disarm() {
-    if (!armed) return;
+    if (!armed || birth.inherited()) return;  // In a fork its descriptor may be another's by now.
     Waiter::sleep(armed->ticket, 0);
     std::exchange(armed, std::nullopt)->disarm();
   }

@@ -33,7 +33,7 @@ fl_status fail_with_current_exception() try { throw; } catch (const Error& error
 
 void copy_options(void* ours, size_t our_size, const void* theirs) {
   const size_t size = *static_cast<const size_t*>(theirs);
-  if (size < sizeof size || size > 4096) {
+  if (size == 0 || size % alignof(size_t) != 0 || size > 4096) {
     throw Error(ErrorKind::kInvalid, "options must begin with their size. Start from their _INIT.");
   }
   const auto* const bytes = static_cast<const char*>(theirs);

@@ -273,8 +273,14 @@ fl_status fl_draft_publish(fl_draft* draft, const fl_publish_options* options, u
 void fl_draft_discard(fl_draft* draft, void* stream) {
   const std::unique_ptr<fl_draft> owned(draft);
   if (!draft || draft->writer->is_inherited()) return;
+  GpuWork work;
+  // A stream that cannot be used has no work, and must not cost the slot.
   guarded([&] {
-    give_up(*draft->writer, draft->slot, work_on(stream, draft->writer->options.gpu));
+    work = work_on(stream, draft->writer->options.gpu);
+    return FL_OK;
+  });
+  guarded([&] {
+    give_up(*draft->writer, draft->slot, work);
     return FL_OK;
   });
 }

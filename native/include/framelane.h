@@ -53,7 +53,7 @@ typedef enum {
   FL_TIMEOUT = 2,        /* The time ran out, and nothing was lost. */
   FL_END_OF_STREAM = 3,  /* The writer closed the lane, and every frame has been read. */
   FL_PEER_DIED = 4,      /* The writer died or failed, and every finished frame has been read. */
-  FL_CLOSED = 5,         /* The handle belongs to the process that this one forked from. */
+  FL_CLOSED = 5,         /* The handle is a parent process's, or the draft's writer is closed. */
   FL_NAME_IN_USE = 6,    /* A live writer has this address. */
   FL_ACCESS_DENIED = 7,  /* The other end belongs to a user who is not admitted. */
   FL_LIMIT_EXCEEDED = 8, /* Memory, descriptors or a stated limit ran out. */
@@ -84,8 +84,8 @@ typedef struct {
   DLTensor tensor;
 } fl_array;
 
-/* A `stream` is a cudaStream_t. NULL stands for all streams of the context, which is always safe.
- * Naming one narrows the wait to it. The default stream is named by cudaStreamLegacy. */
+/* A `stream` is a cudaStream_t. NULL stands for all streams of the context where the memory is on a
+ * GPU, and for none where it is on the host. The default stream is named by cudaStreamLegacy. */
 
 /* ---- Writing ---- */
 
@@ -208,12 +208,12 @@ typedef struct {
 
 fl_status fl_reader_open(const char* address, const fl_reader_options* options, fl_reader** reader);
 
-/* The frame is read-only, and stays unchanged until its last release, whatever becomes of the lane.
- */
+/* The frame is read-only. It stays as it is until its last release, even if the lane ends. */
 fl_status fl_reader_read(fl_reader* reader, int64_t timeout_ns, fl_frame** frame);
 
 /* For an event loop. Read with a timeout of 0 until that gives FL_TIMEOUT. This descriptor then
- * becomes readable when another read is worth trying. Only one thread may use such a reader. */
+ * becomes readable when another read is worth trying. The reader owns it, and from now on only one
+ * thread may use that reader. -1 on a failure. */
 int fl_reader_fd(fl_reader* reader);
 
 /* Waits until one of the readers has a frame or has ended. `ready[i]` says whether reader i has. */
@@ -224,7 +224,7 @@ fl_status fl_reader_get_stats(fl_reader* reader, fl_reader_stats* stats);
 /* As for a writer. It also ends an fl_wait that includes this reader. */
 void fl_reader_interrupt(fl_reader* reader);
 
-/* Frees the reader, which may be NULL. Its frames stay valid. */
+/* Frees the reader, which may be NULL. Its frames stay valid, but for FL_NO_COPY views. */
 void fl_reader_close(fl_reader* reader);
 
 /* What these return lasts as long as the frame. The two give NULL where there is no such array. */
