@@ -1,7 +1,8 @@
 """Lanes under random SIGKILL and SIGSTOP: python -m benchmarks.chaos --kills 5000 --seed 1
 
-Every frame is checksummed. The exit status is 1 after a torn frame, a frame missed by a live FIFO
-reader, a hang, a crash or a leak. The seed fixes each process's choices, but not their timing.
+Writers and readers are in Python and in C, and every frame is checksummed. The exit status is 1
+after a torn frame, a frame missed by a live FIFO reader, a hang, a crash or a leak. The seed fixes
+each process's choices, but not their timing.
 """
 
 import argparse
@@ -13,7 +14,9 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from benchmarks.building import build_c
 from benchmarks.chaos_actors import Part, Role
 from benchmarks.chaos_checks import FRAMES, MISSED, TORN, shared_counters
 from benchmarks.chaos_footprint import Footprint
@@ -22,15 +25,21 @@ from benchmarks.chaos_process import Actor, Crashed
 ROLES = [
     Role("steady", "writer", survivor=True),
     Role("steady", "fifo", survivor=True),
-    Role("steady", "fifo"),
-    Role("steady", "latest"),
+    Role("steady", "fifo", "either"),
+    Role("steady", "latest", "either"),
     Role("restarting", "writer"),
-    Role("restarting", "fifo", survivor=True),
+    Role("restarting", "fifo", "C", survivor=True),
     Role("restarting", "latest", survivor=True),
-    Role("restarting", "fifo"),
+    Role("restarting", "fifo", "either"),
     Role("capped", "writer", capped=True),
     Role("capped", "fifo", survivor=True),
-    Role("capped", "latest"),
+    Role("capped", "latest", "either"),
+    # A writer in C cannot tell readers apart, so only its witness may be there when it starts.
+    Role("steady C", "writer", "C", survivor=True),
+    Role("steady C", "fifo", "C", survivor=True),
+    Role("steady C", "fifo", "either"),
+    Role("restarting C", "writer", "C"),
+    Role("restarting C", "fifo", survivor=True),
 ]
 _SHARE_KILLED_EARLY = 0.3
 _KILLS_BETWEEN_TRUCES = 50
@@ -60,8 +69,8 @@ class Hang(Exception):
 
 
 class Chaos:
-    def __init__(self, kills: int, seed: int, device: str) -> None:
-        self.kills = self.writer_kills = self.early_kills = self.pauses = 0
+    def __init__(self, kills: int, seed: int, device: str, folder: Path) -> None:
+        self.kills = self.writer_kills = self.c_kills = self.early_kills = self.pauses = 0
         self.hangs = self.crashes = 0
         self.baseline: Footprint | None = None
         self.final: Footprint | None = None
@@ -69,13 +78,14 @@ class Chaos:
         self._device = device
         self._pace = HOST if device == "cpu" else GPU
         self._rng = random.Random(seed)
-        self._calm = shared_counters(1)
-        published = {role.lane: shared_counters(kills + 2) for role in ROLES}
+        self._calm = shared_counters(1, folder)
+        published = {role.lane: shared_counters(kills + 2, folder) for role in ROLES}
+        c_program = build_c("chaos_actor.c", folder)
         self._actors = []
         for role in ROLES:
-            rng, score = random.Random(self._rng.getrandbits(64)), shared_counters(3)
+            rng, score = random.Random(self._rng.getrandbits(64)), shared_counters(3, folder)
             part = Part(role, 0, device, rng, score, published[role.lane], self._calm)
-            self._actors.append(Actor(part))
+            self._actors.append(Actor(part, c_program))
         self._survivors = [actor for actor in self._actors if actor.role.survivor]
         self._victims = [actor for actor in self._actors if not actor.role.survivor]
 
@@ -163,6 +173,7 @@ class Chaos:
         actor.kill()
         self.kills += 1
         self.writer_kills += actor.role.kind == "writer"
+        self.c_kills += actor.is_in_c
         self.early_kills += not actor.is_set_up
         self._start(actor)
 
@@ -206,6 +217,7 @@ def report(chaos: Chaos, seconds: float) -> str:
     rows: dict[str, object] = {
         "kills": chaos.kills,
         "kills of writers": chaos.writer_kills,
+        "kills of C processes": chaos.c_kills,
         "kills during set-up": chaos.early_kills,
         "pauses": chaos.pauses,
         "frames checked": chaos.total(FRAMES),
@@ -235,8 +247,8 @@ def main() -> int:
         parser.error("--kills must be 1 or more")
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="framelane-chaos-") as folder:
-        os.environ["FRAMELANE_DIR"] = folder
-        chaos = Chaos(arguments.kills, arguments.seed, arguments.device)
+        os.environ["FRAMELANE_DIR"] = f"{folder}/lanes"
+        chaos = Chaos(arguments.kills, arguments.seed, arguments.device, Path(folder))
         chaos.run()
     print(report(chaos, time.monotonic() - began))
     return 0 if chaos.passed else 1

@@ -2,17 +2,19 @@
 
 import collections
 import math
+import os
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 import framelane as fl
-from benchmarks.chaos_checks import FRAMES, Checker, Label, checksum
-from framelane.media.julia import render_julia
+from benchmarks.chaos_checks import FRAMES, Checker, Counters, Label, checksum
+from framelane.sources.julia import render_julia
 
 WITNESS = "witness"
 _LONGEST_SIDES = (16, 64, 256, 512)
@@ -29,6 +31,7 @@ Shape = tuple[int, int, int]
 class Role:
     lane: str
     kind: Literal["writer", "fifo", "latest"]
+    language: Literal["Python", "C", "either"] = "Python"  # "either" is drawn for each process.
     survivor: bool = False  # Paused like the others, but never killed.
     capped: bool = False
 
@@ -45,9 +48,21 @@ class Part:
     life: int  # How many have played it before.
     device: str
     rng: random.Random
-    score: NDArray[np.int64]
-    published: NDArray[np.int64]
-    calm: NDArray[np.int64]  # While set, frames are small and alike, so that pools shrink.
+    score: Counters
+    published: Counters
+    calm: Counters  # While set, frames are small and alike, so that pools shrink.
+
+
+def c_arguments(part: Part) -> list[str]:
+    """For chaos_actor.c."""
+    role, seed = part.role, part.rng.getrandbits(31)
+    files = [counters.filename for counters in (part.score, part.published, part.calm)]
+    words = role.lane, role.kind, int(role.survivor), part.device, part.life, seed, *files
+    return list(map(str, words))
+
+
+def play_in_c(part: Part, program: Path) -> NoReturn:
+    os.execv(program, [program, *c_arguments(part)])
 
 
 def play(part: Part) -> NoReturn:

@@ -1,18 +1,21 @@
 """How the chaos run knows a torn or a missed frame, and where its processes keep score."""
 
-import math
-import mmap
+import tempfile
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+Counters = np.memmap[Any, np.dtype[np.int64]]
 
-def shared_counters(*shape: int) -> NDArray[np.int64]:
-    """Zeros that forks share. A store is one instruction, so a kill never leaves half of one."""
-    return np.frombuffer(mmap.mmap(-1, 8 * math.prod(shape)), np.int64).reshape(shape)
+
+def shared_counters(count: int, folder: Path) -> Counters:
+    """Zeros in a new file. A store is one instruction, so a kill never leaves half of one."""
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        return np.memmap(file.name, np.int64, "w+", shape=count)
 
 
 FRAMES, TORN, MISSED = range(3)  # The columns of a score.

@@ -6,9 +6,12 @@ import os
 import random
 import signal
 import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
-from benchmarks.chaos_actors import Part, play
+from benchmarks.chaos_actors import Part, play, play_in_c
 from benchmarks.chaos_checks import FRAMES
 
 _PR_SET_PDEATHSIG = 1
@@ -20,15 +23,20 @@ class Crashed(Exception):
 
 
 class Actor:
-    """Its processes are forks of this one, which imports framelane but never uses it."""
+    """Its processes are forks of this one, which imports framelane but never uses it.
 
-    def __init__(self, part: Part) -> None:
+    Those in C go on to execute `c_program`.
+    """
+
+    def __init__(self, part: Part, c_program: Path) -> None:
         self.role = part.role
         self.score = part.score
         self.pid = 0
+        self.is_in_c = False
         self.kill_at: float | None = None
         self.resume_at: float | None = None
         self._part = part
+        self._c_program = c_program
         self._lives = 0
         self._frames_at_start = 0
 
@@ -45,10 +53,13 @@ class Actor:
         part = dataclasses.replace(self._part, life=self._lives, rng=rng)
         self._lives += 1
         self._frames_at_start = self.frames
+        language = self.role.language
+        self.is_in_c = language == "C" or (language == "either" and rng.random() < 0.5)
+        act = partial(play_in_c, part, self._c_program) if self.is_in_c else partial(play, part)
         parent = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
-            _play_as_child(part, parent)
+            _play_as_child(act, parent)
 
     def kill(self) -> None:
         """Returns once the process is gone."""
@@ -74,15 +85,16 @@ class Actor:
         if pid:
             self.pid, self.kill_at, self.resume_at = 0, None, None
             if (code := os.waitstatus_to_exitcode(status)) != expected:
-                raise Crashed(f"the {self.role} ended by itself, with status {code}")
+                language = "C" if self.is_in_c else "Python"
+                raise Crashed(f"the {self.role} in {language} ended by itself, with status {code}")
 
 
-def _play_as_child(part: Part, parent: int) -> NoReturn:
+def _play_as_child(act: Callable[[], NoReturn], parent: int) -> NoReturn:
     try:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends everyone.
         if os.getppid() == parent:
-            play(part)
+            act()
     except BaseException:
         traceback.print_exc()
     finally:
