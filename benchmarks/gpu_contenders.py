@@ -11,7 +11,7 @@ import torch.multiprocessing
 
 import framelane as fl
 from benchmarks.harness import FORK, STOP, WARM_UP, Contender
-from framelane.media.julia import render_julia
+from framelane.sources.julia import render_julia
 
 WIDTH, HEIGHT = 1920, 1080
 PIXELS = (HEIGHT, WIDTH)  # Of int32, which makes a 1080p RGBA frame.

@@ -21,7 +21,7 @@ import numpy as np
 
 import framelane as fl
 from benchmarks.harness import FORK, describe_machine
-from framelane.media.julia import render_julia
+from framelane.sources.julia import render_julia
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.browser import open_page

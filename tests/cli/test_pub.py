@@ -14,7 +14,7 @@ from support.processes import DEADLINE_S
 from support.regions import BackingFile
 
 import framelane as fl
-from framelane.media.julia import render_julia
+from framelane.sources.julia import render_julia
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from support.clips import decoded, make_clip
 from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
-from framelane.media.decoding import VideoError
-from framelane.media.pixel_formats import RGB
-from framelane.media.streams import read_stream
+from framelane.sources.decoding import VideoError
+from framelane.sources.pixel_formats import RGB
+from framelane.sources.streams import read_stream
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

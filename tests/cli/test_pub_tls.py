@@ -14,9 +14,9 @@ import pytest
 from support.clips import decoded, make_clip
 from support.commands import refusal, run_here
 
-from framelane.media.decoding import VideoError
-from framelane.media.pixel_formats import RGB
-from framelane.media.streams import read_stream
+from framelane.sources.decoding import VideoError
+from framelane.sources.pixel_formats import RGB
+from framelane.sources.streams import read_stream
 
 LOGIN = "admin:secret"
 KEY = bytes(range(16))

@@ -9,7 +9,7 @@ import pytest
 
 from framelane.profile.cupti import abi, driver
 
-CALLBACK_SOURCE = Path(__file__).resolve().parents[2] / "native/python/cupti.cpp"
+CALLBACK_SOURCE = Path(__file__).resolve().parents[2] / "native/profile/cupti.cpp"
 
 
 @pytest.fixture

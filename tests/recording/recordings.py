@@ -8,9 +8,9 @@ from support.processes import DEADLINE_S
 
 import framelane as fl
 from framelane._output import OutputFile
-from framelane.media.recording.mcap_sink import McapSink
-from framelane.media.recording.mp4_sink import Mp4Sink
-from framelane.media.recording.recorder import Recorder
+from framelane.recording.mcap_sink import McapSink
+from framelane.recording.mp4_sink import Mp4Sink
+from framelane.recording.recorder import Recorder
 
 
 def outcome(process):

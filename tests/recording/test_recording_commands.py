@@ -13,7 +13,7 @@ from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually, wait_to_be_killed
 
 import framelane as fl
-from framelane.media.recording.mcap_source import Recording
+from framelane.recording.mcap_source import Recording
 
 
 def make_clip(path):

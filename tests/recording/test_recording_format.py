@@ -17,9 +17,9 @@ from support.arrays import assert_holds, assert_same, pattern
 
 import framelane as fl
 from framelane._output import OutputFile
-from framelane.media.recording import RecordingError
-from framelane.media.recording.mcap_source import Recording
 from framelane.memory.dtypes import BY_NAME
+from framelane.recording import RecordingError
+from framelane.recording.mcap_source import Recording
 
 # Written by the first release. It must open for ever, so never make it again.
 VERSION_1 = Path(__file__).with_name("version1.mcap")

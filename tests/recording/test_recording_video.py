@@ -7,8 +7,8 @@ from recordings import outcome, recorded, recorded_by_command
 from support.arrays import pattern
 from support.processes import eventually
 
-from framelane.media.recording import RecordingError
-from framelane.media.video import read_video
+from framelane.recording import RecordingError
+from framelane.sources.video import read_video
 
 ORANGE = (230, 120, 20)
 

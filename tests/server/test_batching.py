@@ -11,6 +11,7 @@ from support.peers import in_thread, is_blocked
 from support.processes import eventually
 
 import framelane as fl
+from framelane.lane.internal import ReaderSet
 
 ONLY_FULL = {"max_batch": 4, "max_wait_us": 600e6}
 
@@ -37,13 +38,31 @@ def test_a_busy_client_cannot_starve_another(spawn, max_batch):
     assert [value for batch in server.seen() for value in batch].index(2) <= 2
 
 
-def test_a_lone_client_never_waits_for_a_batch(spawn):
-    server = Served(spawn, max_batch=64)
-    with fl.Client("model") as idle, fl.Client("model") as client:
+def waits_for_company(monkeypatch, **options):
+    """How often a server lingers with a request in hand, while one client calls 200 times."""
+    waits, wait = [], ReaderSet.wait
+    monkeypatch.setattr(
+        ReaderSet, "wait", lambda s, timeout: waits.append(timeout) or wait(s, timeout)
+    )
+    with (
+        fl.Server("model", double, max_batch=64, **options) as server,
+        fl.Client("model") as idle,
+        fl.Client("model") as client,
+    ):
         assert_doubles(idle)
         for value in range(200):
             assert_doubles(client, value)
-    assert server.stats().batch_sizes == {1: 201}
+        assert server.stats().batch_sizes == {1: 201}
+    # A worker with nothing to do waits with no timeout, and one that only looks passes 0.
+    return sum(map(bool, waits))
+
+
+def test_a_lone_client_never_waits_for_a_batch(monkeypatch):
+    assert waits_for_company(monkeypatch) == 0
+
+
+def test_a_lone_client_waits_for_a_batch_if_the_server_is_told_to(monkeypatch):
+    assert waits_for_company(monkeypatch, max_wait_us=5000) > 0
 
 
 def slowly_double(x):

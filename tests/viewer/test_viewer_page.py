@@ -9,7 +9,7 @@ from support.processes import DEADLINE_S, eventually
 from viewers import flat, viewing, write_forever
 
 import framelane as fl
-from framelane.media.viewer.server import serving
+from framelane.viewer.server import serving
 
 RED, GREEN, BLUE = (200, 30, 30), (30, 200, 30), (30, 30, 200)
 TIMES = "\u00d7"
@@ -91,7 +91,7 @@ def test_a_writer_is_shown_live_paused_dead_and_restarted(page, spawn):
 
 
 def test_a_lane_that_has_gone_leaves_the_page(page, monkeypatch):
-    monkeypatch.setattr("framelane.media.viewer.board._LINGER_S", 0.1)
+    monkeypatch.setattr("framelane.viewer.board._LINGER_S", 0.1)
     with serving(None) as url:
         with fl.Writer("cam"):
             page.goto(url)

@@ -11,7 +11,7 @@ from support.processes import DEADLINE_S, eventually
 from viewers import flat, viewing, write_forever
 
 import framelane as fl
-from framelane.media.viewer.server import serving
+from framelane.viewer.server import serving
 
 UPGRADE = {
     "Connection": "Upgrade",
@@ -57,7 +57,7 @@ def test_every_route_needs_the_token_and_a_local_host_and_origin():
 
 
 def test_a_stuck_page_gets_one_answer_and_loses_its_reader(spawn, monkeypatch):
-    monkeypatch.setattr("framelane.media.viewer.feed._PATIENCE_S", 2)
+    monkeypatch.setattr("framelane.viewer.feed._PATIENCE_S", 2)
 
     async def stall(url):
         async with aiohttp.ClientSession() as session, session.ws_connect(f"{url}news") as page:

@@ -47,9 +47,9 @@ def play(
 
     # Imported here, so that --help does not pay for them.
     from framelane.lane.writer import Writer
-    from framelane.media.pacing import Pacer
-    from framelane.media.recording.mcap_source import Recording
-    from framelane.media.recording.player import draft_of, timeline
+    from framelane.recording.mcap_source import Recording
+    from framelane.recording.player import draft_of, timeline
+    from framelane.sources.pacing import Pacer
 
     is_fmvk, played = lane.startswith("fmvk:"), 0
     with Progress() as progress, Recording(path) as recording:

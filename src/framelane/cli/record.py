@@ -13,7 +13,7 @@ from framelane.errors import Error
 
 if TYPE_CHECKING:
     from framelane._output import OutputFile
-    from framelane.media.recording.recorder import Sink
+    from framelane.recording.recorder import Sink
 
 
 def record(
@@ -48,7 +48,7 @@ def record(
     # Imported here, so that --help does not pay for them.
     from framelane._output import OutputFile
     from framelane.lane.reader import Reader
-    from framelane.media.recording.recorder import Recorder
+    from framelane.recording.recorder import Recorder
 
     # The file comes first: a writer that waits for a reader must not start in vain.
     with Progress() as progress, OutputFile(path, overwrite=overwrite) as file:
@@ -77,9 +77,9 @@ def record(
 
 def _sink_for(file: "OutputFile", lane: str) -> "Sink":
     if file.path.suffix.lower() == ".mp4":
-        from framelane.media.recording.mp4_sink import Mp4Sink
+        from framelane.recording.mp4_sink import Mp4Sink
 
         return Mp4Sink(file)
-    from framelane.media.recording.mcap_sink import McapSink
+    from framelane.recording.mcap_sink import McapSink
 
     return McapSink(file, lane)

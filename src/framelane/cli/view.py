@@ -58,7 +58,7 @@ def view(
     address = None if lane is None else check_lane(lane)
 
     if snapshot is None:
-        from framelane.media.viewer.server import serving  # --help does not pay for it.
+        from framelane.viewer.server import serving  # --help does not pay for it.
 
         with until_stopped(), serving(address, port) as url:
             typer.echo(url)
@@ -72,7 +72,7 @@ def view(
 
 
 def _save(lane: str, path: Path, timeout: float, overwrite: bool) -> None:
-    from framelane.media.viewer.snapshot import save_snapshot
+    from framelane.viewer.snapshot import save_snapshot
 
     with interruptible():
         width, height = save_snapshot(lane, path, timeout=timeout, overwrite=overwrite)

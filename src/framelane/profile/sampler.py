@@ -24,24 +24,24 @@ from framelane.profile.records import Chunk
 Sink = Callable[[Chunk], None]
 
 
-class _Wish(NamedTuple):
+class _Settings(NamedTuple):
     interval_us: float  # The same for every sink.
     gpu: bool
 
 
 class _Request(NamedTuple):
-    sinks: dict[Sink, _Wish]  # Who wants chunks from now on.
+    sinks: dict[Sink, _Settings]  # Who wants chunks from now on.
     on_done: Callable[[], None]
 
 
 class _Sampler:
     def __init__(self) -> None:
         self.thread = threading.Thread(target=self._run, name="framelane-sampler", daemon=True)
-        self.wanted: dict[Sink, _Wish] = {}  # Under the lock, as is `has_left`.
+        self.wanted: dict[Sink, _Settings] = {}  # Under the lock, as is `has_left`.
         self.has_left = False
         self.requests = collections.deque[_Request]()
         self.recorder: Recorder | None = None
-        self._served: dict[Sink, _Wish] = {}
+        self._served: dict[Sink, _Settings] = {}
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -57,14 +57,14 @@ class _Sampler:
                 self.recorder.stop()
 
     def _serve(self, request: _Request) -> None:
-        recorder, gpu = self.recorder, any(wish.gpu for wish in request.sinks.values())
+        recorder, gpu = self.recorder, any(settings.gpu for settings in request.sinks.values())
         if recorder is not None and request.sinks:
             self._deliver(recorder.cut(then_gpu=gpu))
         elif recorder is not None:
             last, self.recorder = recorder.stop(), None
             self._deliver(last)
         elif request.sinks:
-            self.recorder = Recorder(*{wish.interval_us for wish in request.sinks.values()})
+            self.recorder = Recorder(*{settings.interval_us for settings in request.sinks.values()})
             self.recorder.start(gpu=gpu)
         self._served = request.sinks
         with _lock:
@@ -88,14 +88,14 @@ def start(sink: Sink, interval_us: float | None, *, gpu: bool) -> None:
     with _lock:
         if (sampler := _live_sampler()) is None:
             sampler = _Sampler()
-        running = next((wish.interval_us for wish in sampler.wanted.values()), None)
+        running = next((settings.interval_us for settings in sampler.wanted.values()), None)
         if interval_us and running and interval_us != running:
             raise ValueError(
                 f"this process is being sampled every {running:g} microseconds, so it cannot be "
                 f"every {interval_us:g} too. Give that interval or none, or stop the other profile."
             )
-        wish = _Wish(running or interval_us or DEFAULT_INTERVAL_US, gpu)
-        _ask(sampler, {**sampler.wanted, sink: wish})
+        settings = _Settings(running or interval_us or DEFAULT_INTERVAL_US, gpu)
+        _ask(sampler, {**sampler.wanted, sink: settings})
         if sampler is not _sampler:
             _sampler = sampler
             try:
@@ -142,7 +142,7 @@ def _live_sampler() -> _Sampler | None:
 
 
 def _ask(
-    sampler: _Sampler, sinks: dict[Sink, _Wish], on_done: Callable[[], None] = lambda: None
+    sampler: _Sampler, sinks: dict[Sink, _Settings], on_done: Callable[[], None] = lambda: None
 ) -> None:
     sampler.wanted = sinks
     sampler.requests.append(_Request(sinks, on_done))

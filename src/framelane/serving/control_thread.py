@@ -27,7 +27,7 @@ T = TypeVar("T")
 Action = Callable[[], object]
 
 
-class Resident(Protocol):
+class Endpoint(Protocol):
     def abandon(self) -> None:
         """In the child of a fork: drop every descriptor, and leave the parent undisturbed."""
 
@@ -47,7 +47,7 @@ class Timer:
 
 class ControlThread:
     def __init__(self) -> None:
-        self.residents: set[Resident] = set()
+        self.endpoints: set[Endpoint] = set()
         self.inherited = False
         self._requests: queue.SimpleQueue[Action] = queue.SimpleQueue()
         self._watched: dict[int, Action] = {}
@@ -152,11 +152,11 @@ class ControlThread:
         self._timers.clear()
         self._epoll.close()
         self._bell.close()
-        while self.residents:
-            self.residents.pop().abandon()
+        while self.endpoints:
+            self.endpoints.pop().abandon()
 
 
-# Held while descriptors are opened or closed, so that a fork finds each one with its resident.
+# Held while descriptors are opened or closed, so that a fork finds each one with its endpoint.
 _between_forks = threading.RLock()
 _control: ControlThread | None = None
 
@@ -169,8 +169,8 @@ def get_control_thread() -> ControlThread:
         return _control
 
 
-def residents() -> list[Resident]:
-    return list(_control.residents) if _control else []
+def endpoints() -> list[Endpoint]:
+    return list(_control.endpoints) if _control else []
 
 
 def _start_afresh() -> None:

@@ -14,8 +14,8 @@ from framelane._text import counted
 from framelane.cli.pipes import widen_pipe
 from framelane.cli.running import Progress
 from framelane.errors import Error
-from framelane.media.picture import arrays_of
-from framelane.media.pixel_formats import form_of
+from framelane.picture import arrays_of
+from framelane.sources.pixel_formats import form_of
 
 _STDOUT = 1
 _IDLE_CHECK_S = 1

@@ -30,7 +30,7 @@ def progress(seconds: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_a_browser(address: str) -> Iterator[None]:
-    from framelane.media.viewer.server import serving  # It needs the media extra.
+    from framelane.viewer.server import serving  # It needs the media extra.
 
     with serving(parse_address(address)) as url:
         print(f"Watch at {url}", flush=True)

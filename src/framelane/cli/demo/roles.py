@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import framelane as fl
 from framelane.cli.demo.records import Job, ReaderReport, WriterReport
-from framelane.media.julia import render_julia
-from framelane.media.video import read_video
+from framelane.sources.julia import render_julia
+from framelane.sources.video import read_video
 
 _JULIA_SHAPE = (720, 1280, 3)
 _JULIA_RATE = 30

@@ -17,7 +17,7 @@ from framelane.lane.address import Address
 from framelane.lane.discovery import PATIENCE_S, Answer, Inquirer, listed_addresses
 
 
-class _Sighting(NamedTuple):
+class _Observation(NamedTuple):
     found: Lane | Server | Unreachable
     at: float
 
@@ -38,24 +38,24 @@ class Watcher:
     def __init__(self, inquirer: Inquirer, addresses: list[Address]) -> None:
         self._inquirer = inquirer
         self._addresses = addresses
-        self._last: dict[Address, _Sighting] = {}
+        self._last: dict[Address, _Observation] = {}
         self._beats: dict[Address, tuple[int | None, float]] = {}  # And when each was first seen.
 
     def look(self) -> Overview:
         addresses = self._addresses or listed_addresses()
         sockets = [address for address in addresses if address.kind == "socket"]
         answers = {answer.address: answer for answer in self._inquirer.ask(sockets)}
-        sightings: dict[Address, _Sighting] = {}
+        observations: dict[Address, _Observation] = {}
         for address in addresses:
             if address.kind != "socket":
-                sightings[address] = _Sighting(self._look_into(address), time.monotonic())
+                observations[address] = _Observation(self._look_into(address), time.monotonic())
             elif answer := answers.get(address):
-                sightings[address] = _Sighting(_understand(answer), answer.at)
+                observations[address] = _Observation(_understand(answer), answer.at)
             elif self._addresses:
                 reason = f"there is no lane or server at {address.path}"
-                sightings[address] = _Sighting(_absent(address, reason), 0)
+                observations[address] = _Observation(_absent(address, reason), 0)
         overview = Overview()
-        for address, (found, at) in sightings.items():
+        for address, (found, at) in observations.items():
             before, then = self._last.get(address, (None, 0))
             if isinstance(found, Lane):
                 if isinstance(before, Lane):
@@ -67,7 +67,7 @@ class Watcher:
                 overview.servers.append(found)
             else:
                 overview.unreachable.append(found)
-        self._last = sightings
+        self._last = observations
         return overview
 
     def _look_into(self, address: Address) -> Lane | Unreachable:

@@ -16,7 +16,7 @@ from framelane.cli.arguments import (
     check_lane,
 )
 from framelane.cli.running import until_stopped
-from framelane.media.pixel_formats import PIXEL_FORMATS, Form, shape_of
+from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
 
 _LONGEST_SIDE = 16384
 _SLOWEST_RATE, _FASTEST_RATE = 0.001, 100_000

@@ -13,8 +13,8 @@ import framelane as fl
 from framelane.cli.pipes import widen_pipe
 from framelane.cli.pub.records import DEFAULT_RATE, Cue, Job, Source
 from framelane.errors import Error
-from framelane.media.julia import render_julia
-from framelane.media.pixel_formats import PIXEL_FORMATS, shape_of
+from framelane.sources.julia import render_julia
+from framelane.sources.pixel_formats import PIXEL_FORMATS, shape_of
 
 _JULIA_SIZE = (1280, 720)
 _STDIN = 0

@@ -10,7 +10,7 @@ from framelane._text import counted
 from framelane.cli.pub.records import Cue, Job
 from framelane.cli.pub.sources import prepare
 from framelane.cli.running import Progress, await_readers
-from framelane.media.pacing import Pacer
+from framelane.sources.pacing import Pacer
 
 
 @dataclass

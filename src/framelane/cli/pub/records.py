@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import framelane as fl
 from framelane.lane.address import REGION_SCHEMES
-from framelane.media.pixel_formats import Form
+from framelane.sources.pixel_formats import Form
 
 DEFAULT_RATE = 30
 

@@ -15,10 +15,10 @@ import framelane as fl
 from framelane.cli.pub.in_place import julia_source, raw_source
 from framelane.cli.pub.records import DEFAULT_RATE, Cue, Job, Source
 from framelane.cli.running import Progress
-from framelane.media.decoding import require_pyav
-from framelane.media.images import is_image, list_images, read_image
-from framelane.media.streams import read_camera, read_stream
-from framelane.media.video import read_video
+from framelane.sources.decoding import require_pyav
+from framelane.sources.images import is_image, list_images, read_image
+from framelane.sources.streams import read_camera, read_stream
+from framelane.sources.video import read_video
 
 
 def prepare(job: Job, progress: Progress) -> Source:

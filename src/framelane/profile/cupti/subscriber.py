@@ -1,4 +1,4 @@
-"""CUPTI's one seat for a profiler. The callback is in native/python/cupti.cpp."""
+"""CUPTI's one subscription for a profiler. The callback is in native/profile/cupti.cpp."""
 
 import contextlib
 import ctypes
@@ -71,12 +71,12 @@ def _address(function: "ctypes._NamedFuncPointer") -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-class _Seat(ctypes.Structure):
+class _Subscription(ctypes.Structure):
     _fields_ = (("functions", ctypes.c_void_p * 4), ("handle", ctypes.c_void_p))
 
 
 class Subscriber:
-    """Has no seat until its calls are made."""
+    """Is not subscribed until its calls are made."""
 
     def __init__(self, cupti: Cupti) -> None:
         self._cupti = cupti
@@ -84,7 +84,7 @@ class Subscriber:
             *(cupti.api.cuptiSubscribe, cupti.api.cuptiEnableCallback),
             *(ctypes.pythonapi.PyGILState_Ensure, ctypes.pythonapi.PyGILState_Release),
         )
-        self._seat = _Seat(tuple(map(_address, functions)))
+        self._subscription = _Subscription(tuple(map(_address, functions)))
         _core.framelane_cupti_reset()
 
     def call_that_subscribes(self) -> Call:
@@ -103,7 +103,7 @@ class Subscriber:
         return int(_core.framelane_cupti_fatal_error())
 
     def close(self) -> None:
-        handle = ctypes.c_void_p(self._seat.handle)
+        handle = ctypes.c_void_p(self._subscription.handle)
         if handle and not self.fatal_error() and not self._detach(handle):
             self._cupti.api.cuptiUnsubscribe(handle)
 
@@ -120,4 +120,4 @@ class Subscriber:
 
     def _call(self, name: str, events: list[tuple[int, int]]) -> Call:
         words = (ctypes.c_uint32 * (2 * len(events)))(*itertools.chain.from_iterable(events))
-        return name, (self._seat, words, len(events))
+        return name, (self._subscription, words, len(events))

@@ -10,10 +10,10 @@ from framelane.profile.records import Chunk, Function
 from framelane.profile.report import gpu
 from framelane.profile.report.ends import End
 from framelane.profile.report.lanes import LaneTimes, ReaderTimes
+from framelane.profile.report.location import locate_time
 from framelane.profile.report.servers import ServerTimes, unfinished_calls
 from framelane.profile.report.stacks import Call, FunctionTime, call_tree
 from framelane.profile.report.stalls import StallTimes
-from framelane.profile.report.whereabouts import whereabouts
 from framelane.profile.report.words import (
     duration,
     function_name,
@@ -186,7 +186,7 @@ def _explained(finding: _Finding, hot: dict[tuple[int, Function], _Finding]) -> 
     same_cause = hot.pop((finding.pid, path[-1][0]), finding)
     return dataclasses.replace(
         finding,
-        text=f"{finding.text}; {finding.when}{whereabouts(path, finding.samples.wall_ns)}",
+        text=f"{finding.text}; {finding.when}{locate_time(path, finding.samples.wall_ns)}",
         cost_ns=max(finding.cost_ns, same_cause.cost_ns),
     )
 

@@ -56,7 +56,7 @@ class ClientState:
             self._control.call(self._close)
 
     def close_unattended(self) -> None:
-        if self in self._control.residents:
+        if self in self._control.endpoints:
             self._control.finalize(self._close)
 
     def next_change(self) -> Future[None]:
@@ -79,7 +79,7 @@ class ClientState:
         )
 
     def _open(self) -> None:
-        self._control.residents.add(self)
+        self._control.endpoints.add(self)
         greeting = wire.encode(wire.Connect())
         self._connector = Connector.open(
             self.address, greeting, self._post_answer, self._post_failure
@@ -149,7 +149,7 @@ class ClientState:
 
     def _end(self, ending: Closed) -> None:
         self.ending = ending
-        self._control.residents.discard(self)
+        self._control.endpoints.discard(self)
         if self._connector is not None:
             self._connector.close()
         self.connection = self._newest = self._connector = None

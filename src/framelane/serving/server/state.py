@@ -13,7 +13,7 @@ from framelane._native import Acceptor, Channel, Descriptor
 from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane.address import Address
 from framelane.serving import wire
-from framelane.serving.control_thread import get_control_thread, log, residents
+from framelane.serving.control_thread import endpoints, get_control_thread, log
 from framelane.serving.server.backends.choice import Choice
 from framelane.serving.server.connection import ClientConnection
 from framelane.serving.server.scheduler import Scheduler
@@ -46,7 +46,7 @@ class ServerState:
     def open(self, choices: list[Choice], group: int | None) -> None:
         """Starts a worker for each choice, and takes the address only once all of them run."""
         self._devices = tuple(dict.fromkeys(choice.device for choice in choices))
-        self.control.call(lambda: self.control.residents.add(self))
+        self.control.call(lambda: self.control.endpoints.add(self))
         started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         for number, choice in enumerate(choices):
             self._tallies.append(Tally())
@@ -192,7 +192,7 @@ class ServerState:
                 client.announce_stop()
 
     def _shut(self) -> None:
-        self.control.residents.discard(self)
+        self.control.endpoints.discard(self)
         self._stop_accepting()
         for client in list(self._clients):
             client.close(failed=self.failure is not None)
@@ -208,6 +208,6 @@ def _allow_descriptors() -> None:
 
 @atexit.register
 def _close_open_servers() -> None:
-    for resident in residents():
-        if isinstance(resident, ServerState):
-            resident.close(_PATIENCE_AT_EXIT_S)
+    for endpoint in endpoints():
+        if isinstance(endpoint, ServerState):
+            endpoint.close(_PATIENCE_AT_EXIT_S)

@@ -6,11 +6,13 @@ from framelane.profile.records import Function
 from framelane.profile.report.stacks import Call
 from framelane.profile.report.words import function_name, percent
 
-_FRAMELANE = re.compile(r"/framelane/(lane|link|memory|server|serving|media|bridge)/")
+# Stored profiles name the files of every release.
+_PACKAGES = "lane|link|memory|server|serving|media|sources|recording|viewer|bridge"
+_FRAMELANE = re.compile(f"/framelane/({_PACKAGES})/")
 _LIBRARY = re.compile(rf"^<frozen |/lib(64)?/python3[\d.t]*/|-packages/|{_FRAMELANE.pattern}")
 
 
-def whereabouts(path: list[tuple[Function, Call]], whole_ns: float) -> str:
+def locate_time(path: list[tuple[Function, Call]], whole_ns: float) -> str:
     """Names the last of the program's functions on a main path, and the library's below it."""
     own = [place for place, (f, _) in enumerate(path) if not _LIBRARY.search(f.file)]
     below = path[own[-1] + 1 :] if own else path

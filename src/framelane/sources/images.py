@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from framelane.media.conversion import to_pixels
-from framelane.media.decoding import VideoError, find_video, truncated
-from framelane.media.pixel_formats import Form
-from framelane.media.video import open_file
+from framelane.sources.conversion import to_pixels
+from framelane.sources.decoding import VideoError, find_video, truncated
+from framelane.sources.pixel_formats import Form
+from framelane.sources.video import open_file
 
 _SUFFIXES = ("bmp", "exr", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
 

@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from framelane.errors import Error
 from framelane.lane.address import Address
-from framelane.media.viewer.feed import Feed
+from framelane.viewer.feed import Feed
 
 _LOOPBACK = "127.0.0.1"
 # With any port, since a tunnel may change it.

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framelane.media.decoding import VideoError
-from framelane.media.pixel_formats import PIXEL_FORMATS, Form, shape_of
+from framelane.sources.decoding import VideoError
+from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -18,7 +18,7 @@ from mcap.writer import MCAP0_MAGIC
 from framelane import __version__
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
-from framelane.media.recording.format import (
+from framelane.recording.format import (
     CHUNK_HEAD,
     LENGTH,
     MACHINE_KEY,

@@ -5,7 +5,7 @@ import pytest
 from support.arrays import pattern
 
 import framelane as fl
-from framelane.media.picture import NotAPicture, render, to_rgb
+from framelane.picture import NotAPicture, render, to_rgb
 
 pytestmark = pytest.mark.filterwarnings("error")
 

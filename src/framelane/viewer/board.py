@@ -6,10 +6,10 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from framelane.media.viewer.census import Census
-from framelane.media.viewer.contents import encode
-from framelane.media.viewer.records import Update, Wishes
-from framelane.media.viewer.tile import Tile
+from framelane.viewer.contents import encode
+from framelane.viewer.polling import Reports
+from framelane.viewer.records import Update, Wishes
+from framelane.viewer.tile import Tile
 
 _LINGER_S = 6.0  # How long a lane stays on the page after its writer has gone.
 _LOSSLESS_PIXELS = 128 * 128  # Pictures this small are shown enlarged, where JPEG's flaws show.
@@ -23,21 +23,21 @@ class Board:
         self._tiles = {} if address is None else {address: Tile(address, was_named=True)}
         self._listed_at: dict[str, float] = {}
 
-    def update(self, wishes: Wishes, census: Census | None) -> tuple[Update, list[bytes]] | None:
+    def update(self, wishes: Wishes, reports: Reports | None) -> tuple[Update, list[bytes]] | None:
         """The news and their images, or None if there are none."""
         frames = []
         images: list[bytes] = []
         for name, tile in self._tiles.items():
-            is_due = census is not None or name in wishes
+            is_due = reports is not None or name in wishes
             if is_due and (sketch := tile.look(wishes.get(name))):
                 frames.append(sketch.note)
                 images += map(_compress, sketch.pictures)
-        if census is None:
+        if reports is None:
             return (Update(None, frames, os.getpid()), images) if frames else None
         if self._shows_all:
-            self._follow(census)
+            self._follow(reports)
         for name, tile in self._tiles.items():
-            tile.hear(census.get(name))
+            tile.hear(reports.get(name))
         statuses = [tile.status() for tile in self._tiles.values()]
         return Update(statuses, frames, os.getpid()), images
 
@@ -45,9 +45,9 @@ class Board:
         while self._tiles:
             self._tiles.popitem()[1].close()
 
-    def _follow(self, census: Census) -> None:
+    def _follow(self, reports: Reports) -> None:
         now = time.monotonic()
-        for name in census:
+        for name in reports:
             self._listed_at[name] = now
             if name not in self._tiles:
                 self._tiles[name] = Tile(name, was_named=False)

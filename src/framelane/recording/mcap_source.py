@@ -19,8 +19,8 @@ from mcap.opcode import Opcode
 from mcap.writer import MCAP0_MAGIC
 
 from framelane._native import require_headroom
-from framelane.media.recording import RecordingError
-from framelane.media.recording.format import (
+from framelane.recording import RecordingError
+from framelane.recording.format import (
     CHUNK_HEAD,
     LENGTH,
     MACHINE_KEY,

@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framelane.media.conversion import to_pixels
-from framelane.media.decoding import (
+from framelane.sources.conversion import to_pixels
+from framelane.sources.decoding import (
     Picture,
     Timeline,
     VideoError,
@@ -18,7 +18,7 @@ from framelane.media.decoding import (
     require_pyav,
     truncated,
 )
-from framelane.media.pixel_formats import RGB, Form
+from framelane.sources.pixel_formats import RGB, Form
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -10,13 +10,13 @@ import msgspec
 from aiohttp import web
 
 from framelane.lane.address import Address
-from framelane.media.viewer.board import Board
-from framelane.media.viewer.census import CensusTaker
-from framelane.media.viewer.records import Update, Wishes
+from framelane.viewer.board import Board
+from framelane.viewer.polling import StatsPoller
+from framelane.viewer.records import Update, Wishes
 
 _SHORTEST_GAP_S = 1 / 30
 _LONGEST_GAP_S = 2.0
-_CENSUS_GAP_S = 0.5
+_POLL_GAP_S = 0.5
 _SHARE_OF_EACH_CORE = 0.1
 _PATIENCE_S = 5.0
 
@@ -49,8 +49,8 @@ class Feed:
         """Returns, with its readers closed, once the page has left, stalled or spoken nonsense."""
         loop = asyncio.get_running_loop()
         board = Board(self._address.name if self._address else None)
-        taker = CensusTaker(self._address)
-        census = loop.create_task(taker.take(0))
+        poller = StatsPoller(self._address)
+        reports = loop.create_task(poller.poll(0))
         news: tuple[Update, list[bytes]] | None = None
         due = 0.0
         try:
@@ -60,13 +60,13 @@ class Feed:
                     await asyncio.sleep(due - time.monotonic())
                     await self._budget.take_turn()
                     due, fresh = time.monotonic() + _SHORTEST_GAP_S, None
-                    if census.done():
-                        fresh = census.result()
-                        census = loop.create_task(taker.take(_CENSUS_GAP_S))
+                    if reports.done():
+                        fresh = reports.result()
+                        reports = loop.create_task(poller.poll(_POLL_GAP_S))
                     news = await loop.run_in_executor(self._painter, board.update, wishes, fresh)
         finally:
-            census.cancel()
-            taker.close()
+            reports.cancel()
+            poller.close()
             self._painter.submit(board.close)
 
     def close(self) -> None:

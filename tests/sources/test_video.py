@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from support.clips import add_cover_art, add_silence, assert_alike, decoded, make_clip, picture
 
-from framelane.media.decoding import VideoError
-from framelane.media.pixel_formats import PIXEL_FORMATS, Form, shape_of
-from framelane.media.video import read_video
+from framelane.sources.decoding import VideoError
+from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
+from framelane.sources.video import read_video
 
 
 def assert_shows(pictures, expected):
@@ -144,7 +144,7 @@ def test_a_truncated_file_is_named(tmp_path, name, options, kept):
 def test_pyav_is_needed_only_to_read_and_its_absence_gives_the_remedy():
     program = (
         "import sys; sys.modules['av'] = None\n"
-        "from framelane.media.video import read_video\n"
+        "from framelane.sources.video import read_video\n"
         "next(read_video('clip.mp4'))"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
-from framelane.media.picture import NotAPicture, arrays_of, to_rgb
-from framelane.media.recording import RecordingError
+from framelane.picture import NotAPicture, arrays_of, to_rgb
+from framelane.recording import RecordingError
 
 _TICKS_PER_S = 90_000
 _USUAL_RATE = 30

@@ -6,9 +6,9 @@ from PIL import Image, ImageOps
 from support.arrays import assert_same, pattern
 from support.clips import assert_alike, picture
 
-from framelane.media.decoding import VideoError
-from framelane.media.images import list_images, read_image
-from framelane.media.pixel_formats import RGB, Form
+from framelane.sources.decoding import VideoError
+from framelane.sources.images import list_images, read_image
+from framelane.sources.pixel_formats import RGB, Form
 
 ORIENTATION_TAG = 274
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from framelane.lane.frame import Draft
 from framelane.lane.internal import loan_like, raw_arrays
 from framelane.lane.writer import Writer
-from framelane.media.recording.format import RecordedFrame
-from framelane.media.recording.mcap_source import Recording
+from framelane.recording.format import RecordedFrame
+from framelane.recording.mcap_source import Recording
 
 _LONE_FRAME_GAP_NS = 40_000_000
 

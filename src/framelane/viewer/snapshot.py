@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 import framelane as fl
 from framelane._output import OutputFile
-from framelane.media.picture import NotAPicture, arrays_of, is_picture, to_rgb
-from framelane.media.viewer.contents import encode
-from framelane.media.viewer.tile import open_reader
+from framelane.picture import NotAPicture, arrays_of, is_picture, to_rgb
+from framelane.viewer.contents import encode
+from framelane.viewer.tile import open_reader
 
 _LONGEST_JPEG_SIDE = 65500
 

@@ -4,9 +4,9 @@ import collections
 import time
 
 import framelane as fl
-from framelane.media.viewer.census import Sighting
-from framelane.media.viewer.contents import Sketch, sketch
-from framelane.media.viewer.records import LaneStatus, Size, State
+from framelane.viewer.contents import Sketch, sketch
+from framelane.viewer.polling import Report
+from framelane.viewer.records import LaneStatus, Size, State
 
 _NAME = "framelane view"
 _RATE_WINDOW_S = 3.0
@@ -28,7 +28,7 @@ class Tile:
         self.address = address
         self._was_named = was_named
         self._reader: fl.Reader | None = None
-        self._sighting: Sighting | None = None
+        self._report: Report | None = None
         self._ending: tuple[State, str] | None = None
         self._epoch: int | None = None  # Of the writer that was last joined.
         self._seq = 0
@@ -36,14 +36,14 @@ class Tile:
         self._drawn_width = 0
         self._counts: collections.deque[tuple[float, int]] = collections.deque()
 
-    def hear(self, sighting: Sighting | None) -> None:
-        """Take in what a census found of this lane, and join its writer if it is time."""
-        self._sighting = sighting
-        stats = sighting.stats if sighting else None
-        if sighting is None:  # Across a VM boundary, only frames tell.
+    def hear(self, report: Report | None) -> None:
+        """Take in what a poll found of this lane, and join its writer if it is time."""
+        self._report = report
+        stats = report.stats if report else None
+        if report is None:  # Across a VM boundary, only frames tell.
             self._count(self._seq, time.monotonic())
         else:
-            self._count(stats.frames if stats else 0, sighting.at)
+            self._count(stats.frames if stats else 0, report.at)
         if self._reader is not None:
             # A failure stands until a frame is read, since it may come after joining.
             if self._is_attached() and self._ending and self._ending[0] != "failed":
@@ -75,10 +75,10 @@ class Tile:
         return None
 
     def status(self) -> LaneStatus:
-        stats = self._sighting.stats if self._sighting else None
+        stats = self._report.stats if self._report else None
         rate = self._rate()
         state: State
-        if self._sighting and not stats:
+        if self._report and not stats:
             state, problem = "paused", ""
         elif self._ending:
             state, problem = self._ending

@@ -3,7 +3,7 @@ import pytest
 from support.arrays import to_host
 
 import framelane as fl
-from framelane.media.julia import render_julia
+from framelane.sources.julia import render_julia
 
 
 def rendered(shape, seconds, device="cpu"):

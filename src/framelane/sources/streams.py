@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framelane._text import without_secrets
-from framelane.media.conversion import to_pixels
-from framelane.media.decoding import (
+from framelane.sources.conversion import to_pixels
+from framelane.sources.decoding import (
     Picture,
     Timeline,
     VideoError,
@@ -20,8 +20,8 @@ from framelane.media.decoding import (
     open_input,
     require_pyav,
 )
-from framelane.media.pixel_formats import Form
-from framelane.media.tls import reporting_refusals, require_certificates
+from framelane.sources.pixel_formats import Form
+from framelane.sources.tls import reporting_refusals, require_certificates
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream

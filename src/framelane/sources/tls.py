@@ -13,7 +13,7 @@ import ssl
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from framelane.media.decoding import VideoError
+from framelane.sources.decoding import VideoError
 
 _UNTRUSTED = (
     "a server's TLS certificate is out of date, or is not signed by a trusted authority. Give the "

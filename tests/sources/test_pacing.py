@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from framelane.media.pacing import Pacer
+from framelane.sources.pacing import Pacer
 
 
 @pytest.mark.timeout(20)

@@ -10,23 +10,23 @@ from framelane.lane.discovery import Inquirer, listed_addresses
 from framelane.lane.stats import WriterStats
 
 
-class Sighting(NamedTuple):
+class Report(NamedTuple):
     at: float
     stats: WriterStats | None  # None from a writer that is paused.
 
 
-Census = dict[str, Sighting]
+Reports = dict[str, Report]
 
 
-class CensusTaker:
+class StatsPoller:
     """Unlike `fl.lanes()`, it takes a socket path, and asks a paused writer only once."""
 
     def __init__(self, address: Address | None) -> None:
         self._address = address
         self._inquirer = Inquirer()
-        self._thread = ThreadPoolExecutor(1, "framelane-census")
+        self._thread = ThreadPoolExecutor(1, "framelane-stats")
 
-    async def take(self, delay_s: float) -> Census:
+    async def poll(self, delay_s: float) -> Reports:
         await asyncio.sleep(delay_s)
         return await asyncio.wrap_future(self._thread.submit(self._ask))
 
@@ -34,13 +34,13 @@ class CensusTaker:
         self._thread.submit(self._inquirer.__exit__)
         self._thread.shutdown(wait=False)
 
-    def _ask(self) -> Census:
+    def _ask(self) -> Reports:
         if self._address and self._address.kind != "socket":
             return {}
-        census = {}
+        reports = {}
         for answer in self._inquirer.ask([self._address] if self._address else listed_addresses()):
             if (stats := answer.decode(WriterStats)) is not None:
-                census[answer.name(stats.name)] = Sighting(answer.at, stats)
+                reports[answer.name(stats.name)] = Report(answer.at, stats)
             elif answer.is_silent:
-                census[answer.address.name] = Sighting(time.monotonic(), None)
-        return census
+                reports[answer.address.name] = Report(time.monotonic(), None)
+        return reports

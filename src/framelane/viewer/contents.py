@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framelane.lane.frame import Frame
-from framelane.media.picture import arrays_of, is_picture, render
-from framelane.media.viewer.records import ArrayNote, FrameNote, Size
+from framelane.picture import arrays_of, is_picture, render
+from framelane.viewer.records import ArrayNote, FrameNote, Size
 
 _JPEG_QUANTIZER = 3
 _OVERSAMPLING = 1.3  # Steps are whole numbers, so a picture comes out smaller than asked for.
