@@ -1,7 +1,9 @@
 """The real headers and core under sanitizers and forced interleavings, and mutants of them."""
 
 import pytest
-from toolchain import BASE, LANE, SANITIZERS, THREAD, Mutation, Program
+from toolchain import BASE, DEADLINE_S, LANE, SANITIZERS, THREAD, Mutation, Program
+
+pytestmark = pytest.mark.timeout(3 * DEADLINE_S)  # A fixture compiles several units.
 
 SLOTS = "protocol/slots.h"
 WRITER = "lane/writer.cpp"
