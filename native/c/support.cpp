@@ -54,14 +54,17 @@ void Arrays::describe(const Layout& layout, uint8_t* data, const Gpu* gpu) {
     // DLPack has no long doubles, so each is some opaque bytes.
     const DLDataType dtype = array.type.is_long_double() ? DLDataType{kDLOpaqueHandle, 8, size}
                                                          : DLDataType{code, uint8_t(8 * size), 1};
-    (i == 0 ? first_ : others_[i - 1]) = {layout.is_named ? array.name.c_str() : nullptr,
-                                          {data + array.offset,
-                                           {gpu ? kDLCUDA : kDLCPU, gpu ? gpu->ordinal : 0},
-                                           static_cast<int32_t>(array.shape.size()),
-                                           dtype,
-                                           const_cast<int64_t*>(array.shape.data()),
-                                           const_cast<int64_t*>(array.strides.data()),
-                                           0}};
+    fl_array& described = i == 0 ? first_ : others_[i - 1];
+    described.name = layout.is_named ? array.name.c_str() : nullptr;
+    DLTensor& tensor = described.tensor;
+    tensor.data = data + array.offset;
+    tensor.device.device_type = gpu ? kDLCUDA : kDLCPU;
+    tensor.device.device_id = gpu ? gpu->ordinal : 0;
+    tensor.ndim = static_cast<int32_t>(array.shape.size());
+    tensor.dtype = dtype;
+    tensor.shape = const_cast<int64_t*>(array.shape.data());
+    tensor.strides = const_cast<int64_t*>(array.strides.data());
+    tensor.byte_offset = 0;
   }
 }
 

@@ -29,7 +29,7 @@ def header_values(tmp_path):
         text += "int main() {\n"
         text += "".join(f'printf("%zu\\n", size_t({e}));\n' for e in expressions)
         (tmp_path / "values.cpp").write_text(text + "}\n")
-        flags = [f"-I{include}" for include in includes]
+        flags = [f"-I{include}" for include in (*includes, CALLBACK_SOURCE.parents[1])]
         subprocess.run(["g++", "-std=c++17", *flags, "values.cpp"], cwd=tmp_path, check=True)
         return [int(value) for value in subprocess.check_output([tmp_path / "a.out"]).split()]
 
