@@ -159,6 +159,8 @@ std::vector<const Block*> Writer::blocks() {
 bool Writer::is_replaced() {
   std::lock_guard lock(lock_);
   check_open();
+  // One that awaits the exit is closed, and still owns its region.
+  if (owes_ending_ && owner_ && load_acquire(*owner_) != epoch) was_replaced_ = true;
   return was_replaced_;
 }
 

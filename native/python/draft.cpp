@@ -270,6 +270,7 @@ PyObject* freeze_later(PyObject* self, PyObject* array) {
 }
 
 void dealloc(PyObject* self) {
+  untrack(self);
   DraftObject& draft = as_draft(self);
   try {
     discard_draft(draft);
@@ -280,7 +281,7 @@ void dealloc(PyObject* self) {
                            draft.device, draft.meta, draft.timestamp_ns}) {
     Py_XDECREF(member);
   }
-  free_instance(self);
+  recycle_instance<DraftObject>(self, dealloc);
 }
 
 PyObject* dlpack(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {

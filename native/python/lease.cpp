@@ -29,7 +29,7 @@ void lease_dealloc(PyObject* self) {
   delete lease.users;
   Py_XDECREF(reinterpret_cast<PyObject*>(lease.whole));
   Py_XDECREF(lease.lender);
-  free_instance(self);
+  recycle_instance<Lease>(self, lease_dealloc);
 }
 
 GpuUsers& users_of(Lease& part) {

@@ -61,6 +61,31 @@ nb::object as_text(std::string_view text) {
   return owned(PyUnicode_DecodeUTF8(text.data(), text.size(), "backslashreplace"));
 }
 
+namespace {
+
+// The interpreter takes its fastest path only where a method belongs to the very type of `self`.
+// So a subclass gets the inherited ones as its own, and also the deallocator, if it adds no state.
+nb::type_object specialize(nb::type_object subclass) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+  PyTypeObject* const base = type->tp_base;
+  const auto adopt = [&](const char* name, auto make, auto* definition) {
+    if (!subclass.attr(name).is(nb::handle(&base->ob_base.ob_base).attr(name))) return;
+    nb::setattr(subclass, name, owned(make(type, definition)));
+  };
+  for (PyMethodDef* method = base->tp_methods; method && method->ml_name; ++method) {
+    if (!(method->ml_flags & METH_CLASS)) adopt(method->ml_name, PyDescr_NewMethod, method);
+  }
+  for (PyGetSetDef* property = base->tp_getset; property && property->name; ++property) {
+    adopt(property->name, PyDescr_NewGetSet, property);
+  }
+  const bool adds_state = type->tp_basicsize != base->tp_basicsize || type->tp_dictoffset != 0 ||
+                          type->tp_weaklistoffset != 0 || type->tp_finalize;
+  if (!adds_state) type->tp_dealloc = base->tp_dealloc;
+  return subclass;
+}
+
+}  // namespace
+
 // Without memory for it, the MemoryError stands in.
 nb::object exception_for(const Error& error) try {
   const nb::handle type = error_types[size_t(error.kind)];
@@ -79,6 +104,7 @@ NB_MODULE(_native, module) {
   load_error_types();
   nb::register_exception_translator(translate);
 
+  module.def("specialize", specialize);
   module.attr("ALIGNMENT") = kSlotAlignment;
   module.attr("MAX_NOTE_SIZE") = kMaxNoteSize;
   module.attr("MAX_ARRAYS") = kMaxArrays;

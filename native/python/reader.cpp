@@ -14,6 +14,8 @@ struct FrameObject {
   PyObject* lease;  // Null once released.
   PyObject* layout;
   PyObject* encoded_meta;  // Null without meta.
+  PyObject* meta;          // Null until it is decoded. Only it can be part of a cycle.
+  PyObject* connection;    // For a view of an ivshmem lane.
   PyObject* device;
   bool on_host;
   bool is_monotonic;  // Its timestamp is a time on our monotonic clock.
@@ -22,6 +24,12 @@ struct FrameObject {
 };
 
 PyTypeObject* reader_type;
+
+ReaderObject& opened_reader(PyObject* self) {
+  auto& reader = *reinterpret_cast<ReaderObject*>(self);
+  if (!reader.core) raise(PyExc_ValueError, "Reader.__init__ has not run");
+  return reader;
+}
 
 // The end of a frame's last view.
 void release_when_idle(Lease& lease) {
@@ -77,7 +85,7 @@ nb::object traced(ReaderObject& reader, nb::object taken) {
 
 // Whatever goes wrong, the cursor moves only once the Frame is whole, so nothing is consumed.
 nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
-  ReaderObject& reader = as_reader(self);
+  ReaderObject& reader = opened_reader(self);
   Wait wait(python_caller(), as_timeout(timeout));
   note_asking(reader);
   if (reader.is_polled) {
@@ -103,7 +111,7 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
     const bool moves = reader.has_target && (lease->region->gpu != reader.target || reader.always_moves);
     nb::object result = moves ? call_hook(self, "_move", original) : original;
     if (!moves && lease->hold.has_slot() && lease->hold.connection->is_revocable()) {
-      nb::setattr(result, "_connection", nb::cast(lease->hold.connection));
+      object->connection = nb::cast(lease->hold.connection).release().ptr();
     }
     if (stream != Py_None) call_hook(result, "_use_on", nb::handle(stream));
     if (!reader.core->accept(frame)) continue;
@@ -183,12 +191,35 @@ PyMemberDef reader_members[] = {
 FrameObject& as_frame(PyObject* self) { return *reinterpret_cast<FrameObject*>(self); }
 
 void frame_dealloc(PyObject* self) {
+  untrack(self);
   FrameObject& frame = as_frame(self);
   Py_XDECREF(frame.lease);
   Py_XDECREF(frame.layout);
   Py_XDECREF(frame.encoded_meta);
+  Py_XDECREF(frame.meta);
+  Py_XDECREF(frame.connection);
   Py_XDECREF(frame.device);
-  free_instance(self);
+  recycle_instance<FrameObject>(self, frame_dealloc);
+}
+
+int frame_traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(as_frame(self).meta);
+  return 0;
+}
+
+// `meta` is decoded once, so that edits to it last.
+PyObject* get_meta(PyObject* self, void*) {
+  return guarded([&]() -> nb::object {
+    FrameObject& frame = as_frame(self);
+    if (!frame.encoded_meta) return nb::none();
+    if (!frame.meta) {
+      nb::object meta = call_hook(self, "_decode_meta", nb::handle(frame.encoded_meta));
+      if (!frame.meta) frame.meta = meta.release().ptr();  // Another thread may have been quicker.
+      if (!PyObject_GC_IsTracked(self)) PyObject_GC_Track(self);
+    }
+    return nb::borrow(frame.meta);
+  });
 }
 
 PyObject* get_array(PyObject* self, void*) {
@@ -284,6 +315,7 @@ PyMethodDef frame_methods[] = {
 PyGetSetDef frame_properties[] = {
     {"array", get_array, nullptr,
      "The frame's array, with no copy: read-only NumPy on the host, a View on a GPU.", nullptr},
+    {"meta", get_meta, nullptr, "What the writer gave as `meta`, or None.", nullptr},
     {}};
 
 PyMemberDef frame_members[] = {
@@ -300,6 +332,7 @@ PyMemberDef frame_members[] = {
     {"_seq", T_ULONGLONG, offsetof(FrameObject, seq), 0, nullptr},
     {"_epoch", T_ULONGLONG, offsetof(FrameObject, epoch), 0, nullptr},
     {"_dropped", T_ULONGLONG, offsetof(FrameObject, dropped), 0, nullptr},
+    {"_connection", T_OBJECT, offsetof(FrameObject, connection), 0, nullptr},
     {"_lease", T_OBJECT, offsetof(FrameObject, lease), READONLY, nullptr},
     {"_layout", T_OBJECT, offsetof(FrameObject, layout), READONLY, nullptr},
     {"_encoded_meta", T_OBJECT, offsetof(FrameObject, encoded_meta), READONLY, nullptr},
@@ -309,9 +342,7 @@ PyMemberDef frame_members[] = {
 
 ReaderObject& as_reader(PyObject* object) {
   if (!PyObject_TypeCheck(object, reader_type)) raise(PyExc_TypeError, "expected a Reader");
-  auto& reader = *reinterpret_cast<ReaderObject*>(object);
-  if (!reader.core) raise(PyExc_ValueError, "Reader.__init__ has not run");
-  return reader;
+  return opened_reader(object);
 }
 
 void note_asking(ReaderObject& reader) {
@@ -327,11 +358,12 @@ void bind_reader(nb::module_& module) {
                                 {}};
   reader_type = add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), reader_slots);
   PyType_Slot frame_slots[] = {slot(Py_tp_dealloc, frame_dealloc),
+ slot(Py_tp_traverse, frame_traverse),
                                {Py_tp_methods, frame_methods},
                                {Py_tp_getset, frame_properties},
                                {Py_tp_members, frame_members},
                                {}};
-  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots);
+  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots, Py_TPFLAGS_HAVE_GC);
 }
 
 }  // namespace framelane

@@ -189,26 +189,57 @@ PyType_Slot slot(int id, Function function) {
 
 // `name` is "framelane._native.X", and must outlive the type.
 inline PyTypeObject* add_type(nb::module_& module, const char* name, size_t size,
-                              PyType_Slot* slots) {
-  PyType_Spec spec{name, static_cast<int>(size), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                              PyType_Slot* slots, unsigned flags = 0) {
+  PyType_Spec spec{name, static_cast<int>(size), 0, flags | unsigned{Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE},
                    slots};
   nb::object type = owned(PyType_FromSpec(&spec));
   module.attr(std::strrchr(name, '.') + 1) = type;
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
-// A zeroed instance of `type`, whose C struct is `Object`.
+// The memory of a few dead instances, for types that come and go with every frame.
+template <class Object>
+struct Spares {
+  static inline std::array<PyObject*, 4> instances;  // Each keeps its type alive.
+  static inline size_t count = 0;
+};
+
+// A zeroed instance of `type`, whose C struct is `Object`. The collector may not be tracking it.
 template <class Object>
 nb::object allocate(PyTypeObject* type, Object*& object) {
-  nb::object instance = owned(type->tp_alloc(type, 0));
-  object = reinterpret_cast<Object*>(instance.ptr());
-  return instance;
+  using S = Spares<Object>;
+  PyObject* instance;
+  if (S::count > 0 && Py_TYPE(S::instances[S::count - 1]) == type) {
+    instance = S::instances[--S::count];
+    std::memset(instance + 1, 0, sizeof(Object) - sizeof(PyObject));
+    PyObject_Init(instance, type);
+    Py_DECREF(type);
+  } else if (!(instance = type->tp_alloc(type, 0))) {
+    throw nb::python_error();
+  }
+  object = reinterpret_cast<Object*>(instance);
+  return nb::steal(instance);
+}
+
+// Begins a deallocator.
+inline void untrack(PyObject* self) {
+  if (PyType_IS_GC(Py_TYPE(self))) PyObject_GC_UnTrack(self);
 }
 
 inline void free_instance(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);
   Py_DECREF(type);
+}
+
+// Like free_instance(), from the deallocator `ours`. A subclass with another one has more to it.
+template <class Object>
+void recycle_instance(PyObject* self, destructor ours) {
+  using S = Spares<Object>;
+  if (Py_TYPE(self)->tp_dealloc != ours || S::count == S::instances.size()) {
+    return free_instance(self);
+  }
+  S::instances[S::count++] = self;
 }
 
 inline PyObject* return_self(PyObject* self, PyObject*) { return Py_NewRef(self); }

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from collections.abc import Mapping as AnyMapping
 from types import CodeType
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from framelane.lane.address import Address
 from framelane.lane.frame import Draft, Frame
 from framelane.memory import layout
 from framelane.memory.cuda.driver import Gpu
+
+_Type = TypeVar("_Type", bound=type)
 
 ALIGNMENT: int
 MAX_NOTE_SIZE: int
@@ -196,7 +198,12 @@ class ViewBase:
     @classmethod
     def _serve_frames(cls) -> None: ...
 
+def specialize(subclass: _Type, /) -> _Type: ...
+
 class FrameBase(_SupportsDLPack):
+    _connection: Connection | None
+    @property
+    def meta(self) -> Any: ...
     @property
     def array(self) -> Any: ...
     @property

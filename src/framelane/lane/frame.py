@@ -121,6 +121,7 @@ class Contents:
         return ", ".join(parts)
 
 
+@_native.specialize
 class Frame(_native.FrameBase, Contents):
     """One published array or dict of arrays, in the writer's memory.
 
@@ -129,20 +130,10 @@ class Frame(_native.FrameBase, Contents):
     views of an ivshmem lane need `valid()`.
     """
 
-    __slots__ = ("_connection", "_meta")
-
-    _connection: _native.Connection  # Set for a view of an ivshmem lane.
+    __slots__ = ()
 
     _writable = False
-
-    @property
-    def meta(self) -> Any:
-        """What the writer gave as `meta`, or None."""
-        if self._encoded_meta is None:
-            return None
-        if not hasattr(self, "_meta"):
-            self._meta = decode_meta(self._encoded_meta)
-        return self._meta
+    _decode_meta = staticmethod(decode_meta)
 
     def valid(self) -> bool:
         """Whether all that was taken from this frame so far is right. Ask after using it.
@@ -150,7 +141,7 @@ class Frame(_native.FrameBase, Contents):
         It is False only for a view from `Reader("ivshmem:...", copy=False)`, once that reader has
         been evicted or closed, or another writer has started.
         """
-        return not (hasattr(self, "_connection") and self._connection.is_revoked)
+        return self._connection is None or not self._connection.is_revoked
 
     def copy(self) -> Any:
         """A private, writable NumPy array, or a dict of them. It holds no slot."""
@@ -178,6 +169,7 @@ class Frame(_native.FrameBase, Contents):
         return Closed(f"frame {self.seq} was released. Take its array, or a copy, before that.")
 
 
+@_native.specialize
 class Draft(_native.DraftBase, Contents):
     """A slot to fill in place. As a context manager it publishes, or discards on an exception.
 

@@ -23,6 +23,7 @@ from framelane.memory.device import ordinal_of, resolve_device
 from framelane.memory.layout import decode_layout
 
 
+@_native.specialize
 class Reader(_native.ReaderBase):
     """Reads the lane at `address`. Iterating over it yields frames until the writer closes.
 

@@ -28,6 +28,7 @@ from framelane.memory.source import GpuSource, describe
 _MAX_READERS = 256
 
 
+@_native.specialize
 class Writer(_native.WriterBase):
     """Publishes frames under `address`, a name, a socket's path, "ivshmem:..." or "fmvk:...".
 

@@ -91,6 +91,7 @@ class ReadOnlyArray(np.ndarray[Any, Any]):
         return repr(np.asarray(self))
 
 
+@_native.specialize
 class View(_native.ViewBase):
     """An array that NumPy cannot stand for: one on a GPU, or one of bfloat16 or float8.
 
