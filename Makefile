@@ -3,16 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*/*)
-CXX_FILES := $(NATIVE) $(wildcard tests/protocol/*.cpp tests/protocol/*.h)
+FOLDERS_WITH_C := native/* tests/* examples/* benchmarks
+CXX_FILES := $(wildcard $(foreach type,c cpp cu h,$(FOLDERS_WITH_C:=/*.$(type))))
+# A file stays on one worker, so that its builds and browsers are set up once.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-all lint format bench clean
 
 demo: .venv/installed
 	$(BIN)/framelane demo $(ARGS)
 
-# A file stays on one worker, so that its builds and browsers are set up once.
 test: .venv/group-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/group-lint .venv/group-test
 	$(BIN)/ruff check .

@@ -40,7 +40,8 @@ void flush_log() {
 
 void run_jobs() {
   for (const auto& job : take_all(queue->jobs)) {
-    if (!guarded([&]() -> nb::object { return job(), nb::int_(0); })) PyErr_WriteUnraisable(nullptr);
+    if (!guarded([&]() -> nb::object { return job(), nb::int_(0); }))
+      PyErr_WriteUnraisable(nullptr);
   }
 }
 
@@ -83,15 +84,16 @@ void sample_with(nb::handle start, nb::handle stop) {
   static const auto& on_start = *new Callback(start);
   static const auto& on_stop = *new Callback(stop);
   const LinkLock link;
-  set_sampling({[](uint64_t id, Descriptor socket, const Sample& request) {
-                  on_start.post([id, request, file = std::make_shared<Descriptor>(std::move(socket))] {
-                    const bool has_interval = request.flags & Sample::kHasInterval;
-                    return nb::make_tuple(id, std::move(*file),
-                                          has_interval ? nb::cast(request.interval_us) : nb::none(),
-                                          bool(request.flags & Sample::kWithGpu));
-                  });
-                },
-                [](uint64_t id) { on_stop.post([id] { return nb::make_tuple(id); }); }});
+  set_sampling(
+      {[](uint64_t id, Descriptor socket, const Sample& request) {
+         on_start.post([id, request, file = std::make_shared<Descriptor>(std::move(socket))] {
+           const bool has_interval = request.flags & Sample::kHasInterval;
+           return nb::make_tuple(id, std::move(*file),
+                                 has_interval ? nb::cast(request.interval_us) : nb::none(),
+                                 bool(request.flags & Sample::kWithGpu));
+         });
+       },
+       [](uint64_t id) { on_stop.post([id] { return nb::make_tuple(id); }); }});
 }
 
 }  // namespace

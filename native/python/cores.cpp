@@ -20,7 +20,8 @@ struct Sleep {
   std::function<void()> end;
 };
 
-std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes, Group group) {
+std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes,
+                                        Group group) {
   return open_writer(as_address(address), {gpu_at(ordinal), max_bytes, group}, python_caller());
 }
 
@@ -49,7 +50,8 @@ std::shared_ptr<Reader> open_any_reader(nb::handle address, const ReaderOptions&
 }
 
 void init_options(ReaderOptions* self, const nb::bytes& name, bool is_fifo, int64_t depth,
-                  int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect, bool copy) {
+                  int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect,
+                  bool copy) {
   new (self) ReaderOptions{{name.c_str(), name.size()},
                            is_fifo ? Mode::kFifo : Mode::kLatest,
                            depth,
@@ -67,7 +69,8 @@ std::vector<std::shared_ptr<Writer>> open_writers(bool with_private) {
   const LinkLock link;
   for (const auto& resident : residents()) {
     const auto writer = std::dynamic_pointer_cast<Writer>(resident);
-    if (writer && !writer->is_closed() && (with_private || !writer->on_change)) writers.push_back(writer);
+    if (writer && !writer->is_closed() && (with_private || !writer->on_change))
+      writers.push_back(writer);
   }
   return writers;
 }
@@ -95,35 +98,44 @@ void bind_writer_core(nb::module_& module) {
       .def_static("open_fmvk", open_fmvk_writer)
       .def_static("open_private",
                   [](nb::handle address, Channel& channel, nb::handle on_change) {
-                    return open_private_writer(as_address(address).name, std::move(channel), Callback(on_change));
+                    return open_private_writer(as_address(address).name, std::move(channel),
+                                               Callback(on_change));
                   })
       .def_static("all_open", open_writers)
       .def_prop_ro("is_open", &Writer::is_open)
       .def_prop_ro("is_closed", &Writer::is_closed)
       .def_prop_ro("is_private", [](const Writer& self) { return bool(self.on_change); })
-      .def_prop_ro("committed", [](Writer& self) { return self.is_inherited() ? 0 : self.committed(); })
+      .def_prop_ro("committed",
+                   [](Writer& self) { return self.is_inherited() ? 0 : self.committed(); })
       .def("ending", [](const Writer& self) { return exception_for(self.ending()); })
-      .def("timed_out", [](Writer& self, nb::handle timeout) {
-             return exception_for(self.timed_out(as_timeout(timeout.ptr())));
-           }, nb::arg().none())
+      .def(
+          "timed_out",
+          [](Writer& self, nb::handle timeout) {
+            return exception_for(self.timed_out(as_timeout(timeout.ptr())));
+          },
+          nb::arg().none())
       .def("status", [](Writer& self) { return as_dict(self.status()); })
-      .def("wait_for_readers",
-           [](Writer& self, uint32_t count, nb::handle timeout) {
-             Wait wait(python_caller(), as_timeout(timeout.ptr()));
-             self.wait_for_readers(count, wait);
-           },
-           nb::arg(), nb::arg().none())
+      .def(
+          "wait_for_readers",
+          [](Writer& self, uint32_t count, nb::handle timeout) {
+            Wait wait(python_caller(), as_timeout(timeout.ptr()));
+            self.wait_for_readers(count, wait);
+          },
+          nb::arg(), nb::arg().none())
       .def("wait_for_gpu", wait_with<Writer, &Writer::wait_for_gpu>, nb::arg().none())
-      .def("arm", [](Writer& self) {
+      .def("arm",
+           [](Writer& self) {
              const Waiter::Ticket ticket = self.arm();
-             return Sleep{ticket.fd, [writer = self.shared_from_this(), ticket] { writer->disarm(ticket); }};
+             return Sleep{ticket.fd,
+                          [writer = self.shared_from_this(), ticket] { writer->disarm(ticket); }};
            })
       .def("close", &Writer::close, nb::arg().none())
-      .def("close_until_exit",
-           [](Writer& self, double patience_s, const Writer::Failure& if_late) {
-             self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
-           },
-           nb::arg(), nb::arg().none());
+      .def(
+          "close_until_exit",
+          [](Writer& self, double patience_s, const Writer::Failure& if_late) {
+            self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
+          },
+          nb::arg(), nb::arg().none());
   module.def("require_options_for_region", [](nb::handle address, bool has_gpu, bool has_group) {
     require_options_for_region(as_address(address), has_gpu, has_group);
   });
@@ -135,23 +147,30 @@ void bind_reader_core(nb::module_& module) {
   nb::class_<Reader>(module, "ReaderCore")
       .def_static("open", open_any_reader)
       .def_static("open_private",
-                  [](nb::handle address, Channel& channel, const ReaderOptions& options, nb::handle on_change) {
-                    return open_private_reader(as_address(address).name, std::move(channel), options, Callback(on_change));
+                  [](nb::handle address, Channel& channel, const ReaderOptions& options,
+                     nb::handle on_change) {
+                    return open_private_reader(as_address(address).name, std::move(channel),
+                                               options, Callback(on_change));
                   })
       .def_prop_ro("held", &Reader::held)
       .def_prop_ro("gpu", [](Reader& self) { return gpu_object(self.gpu()); })
       .def("is_ready", [](Reader& self) { return self.is_ready(); })
-      .def("ending", [](Reader& self) {
+      .def("ending",
+           [](Reader& self) {
              const auto ending = self.ending();
              return ending ? exception_for(*ending) : nb::none();
            })
-      .def("timed_out", [](Reader& self, nb::handle timeout) {
-             return exception_for(self.timed_out(as_timeout(timeout.ptr())));
-           }, nb::arg().none())
+      .def(
+          "timed_out",
+          [](Reader& self, nb::handle timeout) {
+            return exception_for(self.timed_out(as_timeout(timeout.ptr())));
+          },
+          nb::arg().none())
       .def("status", [](Reader& self) { return as_dict(self.status()); })
       .def("wait_for_writer", wait_with<Reader, &Reader::wait_for_writer>, nb::arg().none())
       .def("wake", &Reader::wake)
-      .def("arm", [](Reader& self) {
+      .def("arm",
+           [](Reader& self) {
              Reader::Watched watched = self.arm();
              return Sleep{watched.ticket.fd, [keep = self.shared_from_this(), watched]() mutable {
                             Waiter::sleep(watched.ticket, 0);
@@ -160,29 +179,58 @@ void bind_reader_core(nb::module_& module) {
            })
       .def("close", &Reader::close);
   module.def("wait_for_any", wait_for_readers, nb::arg(), nb::arg().none());
+}
 
-  nb::class_<WaitSet>(module, "WaitSet")
+// A WaitSet that answers with an owner for each reader.
+struct ReaderSet {
+  WaitSet set;
+  std::unordered_map<const Reader*, nb::object> owners;
+};
+
+void bind_reader_set(nb::module_& module) {
+  nb::class_<ReaderSet>(module, "ReaderSet")
       .def(nb::init<>())
-      .def("add", [](WaitSet& self, Reader& reader) { self.add(reader.shared_from_this()); })
-      .def("remove", &WaitSet::remove)
-      .def("wait", [](WaitSet& self, nb::handle timeout) {
-             Wait wait(python_caller(), as_timeout(timeout.ptr()));
-             return self.wait(wait);
-           }, nb::arg().none())
-      .def("interrupt", &WaitSet::interrupt)
-      .def("close", &WaitSet::close);
+      .def("add",
+           [](ReaderSet& self, nb::handle reader, nb::object owner) {
+             Reader& core = *as_reader(reader.ptr()).core;
+             self.owners.emplace(&core, std::move(owner));
+             self.set.add(core.shared_from_this());
+           })
+      .def("remove",
+           [](ReaderSet& self, nb::handle reader) {
+             const Reader& core = *as_reader(reader.ptr()).core;
+             self.set.remove(core);
+             self.owners.extract(&core);  // Finalizers run only once the map is whole.
+           })
+      .def(
+          "wait",
+          [](ReaderSet& self, nb::handle timeout) {
+            Wait wait(python_caller(), as_timeout(timeout.ptr()));
+            const Readers ready = self.set.wait(wait);
+            nb::list owners;
+            for (const auto& reader : ready) {
+              const auto found = self.owners.find(reader.get());
+              if (found != self.owners.end()) owners.append(found->second);
+            }
+            return owners;
+          },
+          nb::arg().none())
+      .def("interrupt", [](ReaderSet& self) { self.set.interrupt(); })
+      .def("close", [](ReaderSet& self) {
+        self.set.close();
+        std::exchange(self.owners, {});
+      });
 }
 
 }  // namespace
 
 void bind_cores(nb::module_& module) {
-  nb::class_<Sleep>(module, "Sleep")
-      .def_ro("fd", &Sleep::fd)
-      .def("end", [](Sleep& self) {
-        if (self.end) std::exchange(self.end, nullptr)();
-      });
+  nb::class_<Sleep>(module, "Sleep").def_ro("fd", &Sleep::fd).def("end", [](Sleep& self) {
+    if (self.end) std::exchange(self.end, nullptr)();
+  });
   bind_writer_core(module);
   bind_reader_core(module);
+  bind_reader_set(module);
 }
 
 }  // namespace framelane

@@ -1,6 +1,6 @@
 // A frame from Writer.loan to Draft.publish.
-#include "os/copy.h"
 #include "cuda/driver.h"
+#include "os/copy.h"
 #include "profile/trace.h"
 #include "python/referrers.h"
 #include "python/writer.h"
@@ -197,8 +197,8 @@ uint64_t publish_draft(DraftObject& draft) {
   if (Lease& lease = as_lease(draft.lease); lease.context && !lease.users && !draft.copied) {
     gpu_use(lease).add_own({lease.context, kDefaultStream});
   }
-  const uint64_t seq =
-      needs_copy ? publish_copy(draft, writer, frame, annotations) : publish_in_place(draft, frame, annotations);
+  const uint64_t seq = needs_copy ? publish_copy(draft, writer, frame, annotations)
+                                  : publish_in_place(draft, frame, annotations);
   for_each_array(draft, make_read_only);
   Py_CLEAR(draft.writer);
   return seq;
@@ -342,7 +342,8 @@ PyObject* loan_draft(PyObject* self, PyObject* const* args, Py_ssize_t given, Py
     draft->device = Py_NewRef(writer.device);
     draft->on_host = !writer.context;
     // A draft type of its own copies every frame out.
-    draft->is_protected = (protect == Py_None || nb::bool_(nb::handle(protect))) && !writer.drafts_only;
+    draft->is_protected =
+        (protect == Py_None || nb::bool_(nb::handle(protect))) && !writer.drafts_only;
     draft->loan = loan_slot(writer, as_layout(draft->layout), timeout);
     draft->writer = reinterpret_cast<WriterObject*>(Py_NewRef(self));
     draft->lease = lease_object.release().ptr();

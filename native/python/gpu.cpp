@@ -4,9 +4,9 @@
 
 #include <list>
 
-#include "cuda/freeing.h"
 #include "cuda/driver.h"
 #include "cuda/fence.h"
+#include "cuda/freeing.h"
 #include "python/support.h"
 
 namespace framelane {
@@ -76,7 +76,8 @@ void bind_gpu(nb::module_& module) {
   module.def("open_gpu", [](int ordinal) {
     const Gpu* gpu;
     without_gil([&] { gpu = &Gpu::by_ordinal(ordinal); });
-    return nb::make_tuple(reinterpret_cast<uintptr_t>(gpu->context), nb::bytes(gpu->uuid.data(), gpu->uuid.size()));
+    return nb::make_tuple(reinterpret_cast<uintptr_t>(gpu->context),
+                          nb::bytes(gpu->uuid.data(), gpu->uuid.size()));
   });
   module.def("ordinal_of", [](const nb::bytes& bytes) {
     GpuUuid uuid{};

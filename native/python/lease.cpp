@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "os/copy.h"
 #include "cuda/driver.h"
+#include "os/copy.h"
 #include "protocol/layout.h"
 
 namespace framelane {

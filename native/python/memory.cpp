@@ -32,10 +32,10 @@ std::pair<Descriptor, std::shared_ptr<Region>> create_block(uint64_t size, int o
   return {std::move(file), region};
 }
 
-// A private copy would stop following the block's writer, and nothing would show it. So an edit of a
-// read-only block is fatal.
-std::shared_ptr<Region> map_block(const Descriptor& file, uint64_t size, uint64_t offset, int ordinal,
-                                  bool writable) {
+// A private copy would stop following the block's writer, and nothing would show it. So an edit of
+// a read-only block is fatal.
+std::shared_ptr<Region> map_block(const Descriptor& file, uint64_t size, uint64_t offset,
+                                  int ordinal, bool writable) {
   std::shared_ptr<Region> region;
   without_gil([&] {
     if (const Gpu* gpu = gpu_at(ordinal)) {
@@ -84,20 +84,27 @@ void bind_memory(nb::module_& module) {
       .def("fileno", &Descriptor::get)
       .def("detach", &Descriptor::release)
       .def("close", &Descriptor::close)
-      .def_prop_ro("is_writable", [](const Descriptor& self) { return is_open_for_writing(self.get()); })
-      .def("is_safe_to_map", [](const Descriptor& self, uint64_t size) { return is_safe_to_map(self.get(), size); });
+      .def_prop_ro("is_writable",
+                   [](const Descriptor& self) { return is_open_for_writing(self.get()); })
+      .def("is_safe_to_map",
+           [](const Descriptor& self, uint64_t size) { return is_safe_to_map(self.get(), size); });
 
   nb::class_<Region>(module, "Region", nb::is_weak_referenceable())
       .def_prop_ro("address", [](const Region& self) { return as_number(self.address); })
       .def_ro("size", &Region::size)
       .def_prop_ro("gpu", [](const Region& self) { return gpu_object(self.gpu); })
-      .def_prop_ro("is_only_here", [](Region& self) { return self.weak_from_this().use_count() == 1; })
-      .def("shared_address", [](const Region& self, uintptr_t view) { return as_number(self.shared_address(as_bytes(view))); })
+      .def_prop_ro("is_only_here",
+                   [](Region& self) { return self.weak_from_this().use_count() == 1; })
+      .def("shared_address",
+           [](const Region& self, uintptr_t view) {
+             return as_number(self.shared_address(as_bytes(view)));
+           })
       .def("pinned_address", pinned)
-      .def_prop_ro("is_pinned", [](Region& self) {
-        const auto* const host = dynamic_cast<HostRegion*>(&self);
-        return host && host->pinned_address;
-      })
+      .def_prop_ro("is_pinned",
+                   [](Region& self) {
+                     const auto* const host = dynamic_cast<HostRegion*>(&self);
+                     return host && host->pinned_address;
+                   })
       .def("share_with", [](Region& self, int ordinal) {
         auto* const shared = dynamic_cast<GpuRegion*>(&self);
         return shared && shared->share_with(*gpu_at(ordinal));
@@ -116,7 +123,8 @@ void bind_memory(nb::module_& module) {
     for (const Headroom& one : headrooms(INT64_MAX)) found.emplace_back(one.bytes, one.place);
     return found;
   });
-  module.def("system_error", [](int number) { return exception_for(system_error(number, "a call")); });
+  module.def("system_error",
+             [](int number) { return exception_for(system_error(number, "a call")); });
   module.def("copy", copy);
   module.def("load_word", load_word);
   module.def("store_word", store_word);

@@ -67,16 +67,17 @@ namespace {
 // So a subclass gets the inherited ones as its own, and also the deallocator, if it adds no state.
 nb::type_object specialize(nb::type_object subclass) {
   auto* const type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
-  PyTypeObject* const base = type->tp_base;
-  const auto adopt = [&](const char* name, auto make, auto* definition) {
-    if (!subclass.attr(name).is(nb::handle(&base->ob_base.ob_base).attr(name))) return;
+  PyTypeObject* base = type;
+  while (!base->tp_methods) base = base->tp_base;
+  const auto adopt = [&](const char* name, PyTypeObject& kind, auto make, auto* definition) {
+    if (Py_TYPE(nb::getattr(subclass, name).ptr()) != &kind) return;  // It is overridden.
     nb::setattr(subclass, name, owned(make(type, definition)));
   };
-  for (PyMethodDef* method = base->tp_methods; method && method->ml_name; ++method) {
-    if (!(method->ml_flags & METH_CLASS)) adopt(method->ml_name, PyDescr_NewMethod, method);
+  for (PyMethodDef* method = base->tp_methods; method->ml_name; ++method) {
+    adopt(method->ml_name, PyMethodDescr_Type, PyDescr_NewMethod, method);
   }
   for (PyGetSetDef* property = base->tp_getset; property && property->name; ++property) {
-    adopt(property->name, PyDescr_NewGetSet, property);
+    adopt(property->name, PyGetSetDescr_Type, PyDescr_NewGetSet, property);
   }
   const bool adds_state = type->tp_basicsize != base->tp_basicsize || type->tp_dictoffset != 0 ||
                           type->tp_weaklistoffset != 0 || type->tp_finalize;
@@ -112,9 +113,9 @@ NB_MODULE(_native, module) {
   module.attr("MAX_HELD") = kMaxHeld;
   module.attr("MAX_NAME_LENGTH") = kMaxNameLength;
 
-  for (const auto bind : {bind_arrays, bind_callbacks, bind_cores, bind_dlpack, bind_draft, bind_gpu,
-                          bind_lease, bind_memory, bind_pc_samples, bind_reader, bind_sampler,
-                          bind_trace, bind_transport, bind_view, bind_writer}) {
+  for (const auto bind : {bind_arrays, bind_callbacks, bind_cores, bind_dlpack, bind_draft,
+                          bind_gpu, bind_lease, bind_memory, bind_pc_samples, bind_reader,
+                          bind_sampler, bind_trace, bind_transport, bind_view, bind_writer}) {
     bind(module);
   }
 }

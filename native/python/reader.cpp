@@ -61,7 +61,8 @@ void describe(FrameObject& object, Lease& lease, const Frame& frame) {
   lease.give_back = release_when_idle;
   if (lease.region->editable) make_edits_private(lease, frame.size, frame.published_ns);
   if (const std::string_view meta = frame.meta(); !meta.empty()) {
-    object.encoded_meta = owned(PyBytes_FromStringAndSize(meta.data(), meta.size())).release().ptr();
+    object.encoded_meta =
+        owned(PyBytes_FromStringAndSize(meta.data(), meta.size())).release().ptr();
   }
   object.device = Py_NewRef(device_object(lease.region->gpu));
   object.on_host = !lease.context;
@@ -95,7 +96,8 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
     // These are made before the wait, and so while the writer is still at work.
     FrameObject* object;
     Lease* lease;
-    const nb::object original = allocate(reinterpret_cast<PyTypeObject*>(reader.frame_type), object);
+    const nb::object original =
+        allocate(reinterpret_cast<PyTypeObject*>(reader.frame_type), object);
     const nb::object keep_lease = new_lease(lease);
     nb::object layout = nb::borrow(reader.layout);
     Frame frame(lease->hold, reader.layout_id);
@@ -108,7 +110,8 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
     describe(*object, *lease, frame);
     object->layout = layout.release().ptr();
     object->lease = Py_NewRef(keep_lease.ptr());
-    const bool moves = reader.has_target && (lease->region->gpu != reader.target || reader.always_moves);
+    const bool moves =
+        reader.has_target && (lease->region->gpu != reader.target || reader.always_moves);
     nb::object result = moves ? call_hook(self, "_move", original) : original;
     if (!moves && lease->hold.has_slot() && lease->hold.connection->is_revocable()) {
       object->connection = nb::cast(lease->hold.connection).release().ptr();
@@ -146,7 +149,8 @@ PyObject* iterate(PyObject* self) {
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   return guarded([&]() -> nb::object {
-    static constexpr Signature<4> signature{"_bind", {"core", "frame_type", "label", "target"}, 4, 4};
+    static constexpr Signature<4> signature{
+        "_bind", {"core", "frame_type", "label", "target"}, 4, 4};
     const auto [core, frame_type, label, target] = signature.parse(args, given, nullptr);
     auto& reader = *reinterpret_cast<ReaderObject*>(self);
     if (reader.core) raise(PyExc_ValueError, "a reader cannot be opened twice");
@@ -350,20 +354,18 @@ void note_asking(ReaderObject& reader) {
 }
 
 void bind_reader(nb::module_& module) {
-  PyType_Slot reader_slots[] = {slot(Py_tp_dealloc, reader_dealloc),
-                                slot(Py_tp_iter, PyObject_SelfIter),
-                                slot(Py_tp_iternext, iterate),
-                                {Py_tp_methods, reader_methods},
-                                {Py_tp_members, reader_members},
-                                {}};
-  reader_type = add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), reader_slots);
-  PyType_Slot frame_slots[] = {slot(Py_tp_dealloc, frame_dealloc),
- slot(Py_tp_traverse, frame_traverse),
-                               {Py_tp_methods, frame_methods},
-                               {Py_tp_getset, frame_properties},
-                               {Py_tp_members, frame_members},
-                               {}};
-  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots, Py_TPFLAGS_HAVE_GC);
+  PyType_Slot reader_slots[] = {
+      slot(Py_tp_dealloc, reader_dealloc), slot(Py_tp_iter, PyObject_SelfIter),
+      slot(Py_tp_iternext, iterate),       {Py_tp_methods, reader_methods},
+      {Py_tp_members, reader_members},     {}};
+  reader_type =
+      add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), reader_slots);
+  PyType_Slot frame_slots[] = {
+      slot(Py_tp_dealloc, frame_dealloc), slot(Py_tp_traverse, frame_traverse),
+      {Py_tp_methods, frame_methods},     {Py_tp_getset, frame_properties},
+      {Py_tp_members, frame_members},     {}};
+  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots,
+           Py_TPFLAGS_HAVE_GC);
 }
 
 }  // namespace framelane

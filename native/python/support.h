@@ -1,8 +1,8 @@
 // Helpers for the types that are written against CPython directly.
 //
 // Calls made once per frame use CPython's own conventions, which cost a third of a binding
-// library's. Everything else is bound with nanobind. What needs Python, such as encoding meta, is in
-// the underscore methods of the Python subclasses.
+// library's. Everything else is bound with nanobind. What needs Python, such as encoding meta, is
+// in the underscore methods of the Python subclasses.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -190,8 +190,8 @@ PyType_Slot slot(int id, Function function) {
 // `name` is "framelane._native.X", and must outlive the type.
 inline PyTypeObject* add_type(nb::module_& module, const char* name, size_t size,
                               PyType_Slot* slots, unsigned flags = 0) {
-  PyType_Spec spec{name, static_cast<int>(size), 0, flags | unsigned{Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE},
-                   slots};
+  PyType_Spec spec{name, static_cast<int>(size), 0,
+                   flags | unsigned{Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE}, slots};
   nb::object type = owned(PyType_FromSpec(&spec));
   module.attr(std::strrchr(name, '.') + 1) = type;
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());

@@ -36,7 +36,8 @@ nb::object as_python(Received& received) {
 }
 
 void post_greeting(const Callback& callback, Channel channel, Received received) {
-  const auto kept = std::make_shared<std::pair<Channel, Received>>(std::move(channel), std::move(received));
+  const auto kept =
+      std::make_shared<std::pair<Channel, Received>>(std::move(channel), std::move(received));
   callback.post([kept] {
     const nb::object greeting = as_python(kept->second);
     return nb::make_tuple(std::move(kept->first), greeting[0], greeting[1]);
@@ -58,7 +59,8 @@ struct Owned : Resident {
 auto open_acceptor(nb::handle address, Group group, nb::handle on_greeting) {
   const Address place = as_address(address);
   const auto greet = [callback = Callback(on_greeting)](Channel& channel, Received& first) {
-    if (first.as<Refusal>()) throw Error(ErrorKind::kProtocol, "the peer sent a message out of turn");
+    if (first.as<Refusal>())
+      throw Error(ErrorKind::kProtocol, "the peer sent a message out of turn");
     post_greeting(callback, std::move(channel), std::move(first));
   };
   const auto owned = std::make_shared<Owned<Acceptor>>();
@@ -71,15 +73,14 @@ auto open_acceptor(nb::handle address, Group group, nb::handle on_greeting) {
 
 auto open_connector(nb::handle address, const nb::bytes& greeting, nb::handle on_answer,
                     nb::handle on_failure) {
-  Handshake::Owner owner{
-      ServiceMessage{as_string(greeting)},
-      {},
-      [callback = Callback(on_answer)](Channel channel, Received answer) {
-        post_greeting(callback, std::move(channel), std::move(answer));
-      },
-      [callback = Callback(on_failure)](const Error& error) {
-        callback.post([error] { return nb::make_tuple(exception_for(error)); });
-      }};
+  Handshake::Owner owner{ServiceMessage{as_string(greeting)},
+                         {},
+                         [callback = Callback(on_answer)](Channel channel, Received answer) {
+                           post_greeting(callback, std::move(channel), std::move(answer));
+                         },
+                         [callback = Callback(on_failure)](const Error& error) {
+                           callback.post([error] { return nb::make_tuple(exception_for(error)); });
+                         }};
   const std::string path = as_address(address).path;
   const auto owned = std::make_shared<Owned<Connector>>();
   const LinkLock link;
@@ -112,30 +113,37 @@ void bind_addresses(nb::module_& module) {
 void bind_channel(nb::module_& module) {
   nb::class_<Channel>(module, "Channel")
       .def("__init__", [](Channel* self, Descriptor& file) { new (self) Channel(std::move(file)); })
-      .def_static("connect", [](nb::handle address) { return Channel::connect(as_address(address).path); })
+      .def_static("connect",
+                  [](nb::handle address) { return Channel::connect(as_address(address).path); })
       .def_static("create_pair", &Channel::create_pair)
       .def("fileno", &Channel::fd)
       .def_prop_ro("pid", [](const Channel& self) { return self.peer().pid; })
       .def_prop_ro("uid", [](const Channel& self) { return self.peer().uid; })
-      .def("send", [](const Channel& self, const nb::bytes& bytes, const std::vector<int>& fds) {
+      .def("send",
+           [](const Channel& self, const nb::bytes& bytes, const std::vector<int>& fds) {
              return self && self.send(ServiceMessage{as_string(bytes)}, fds);
            })
       .def("ask_for_status", [](const Channel& self) { return self.send(Inquiry{}); })
-      .def("ask_for_samples",
-           [](const Channel& self, std::optional<double> interval_us, bool gpu, int socket) {
-             const uint64_t flags = (interval_us ? Sample::kHasInterval : 0) | (gpu ? Sample::kWithGpu : 0);
-             return self.send(Sample{interval_us.value_or(0), flags}, {socket});
-           },
-           nb::arg().none(), nb::arg(), nb::arg())
-      .def("refuse", [](const Channel& self, const nb::bytes& reason, bool for_a_limit) {
+      .def(
+          "ask_for_samples",
+          [](const Channel& self, std::optional<double> interval_us, bool gpu, int socket) {
+            const uint64_t flags =
+                (interval_us ? Sample::kHasInterval : 0) | (gpu ? Sample::kWithGpu : 0);
+            return self.send(Sample{interval_us.value_or(0), flags}, {socket});
+          },
+          nb::arg().none(), nb::arg(), nb::arg())
+      .def("refuse",
+           [](const Channel& self, const nb::bytes& reason, bool for_a_limit) {
              const ErrorKind kind = for_a_limit ? ErrorKind::kLimitExceeded : ErrorKind::kProtocol;
              if (self) self.refuse(Error(kind, as_string(reason)));
            })
-      .def("receive", [](const Channel& self) {
+      .def("receive",
+           [](const Channel& self) {
              std::optional<Received> received = self.receive();
              return received ? as_python(*received) : nb::none();
            })
-      .def("receive_status", [](const Channel& self) {
+      .def("receive_status",
+           [](const Channel& self) {
              std::optional<Received> received = self.receive(kMaxStatusSize);
              return received ? nb::object(as_python(*received)[0]) : nb::none();
            })
@@ -149,11 +157,13 @@ void bind_channel(nb::module_& module) {
       .def_static("open", open_connector)
       .def("start", call_connector<&Connector::start>)
       .def("retry_later", call_connector<&Connector::retry_later>)
-      .def_prop_ro("finds_nobody", [](Owned<Connector>& self) {
+      .def_prop_ro("finds_nobody",
+                   [](Owned<Connector>& self) {
                      const LinkLock link;
                      return self.part && self.part->finds_nobody();
                    })
-      .def("explain_wait", [](Owned<Connector>& self) {
+      .def("explain_wait",
+           [](Owned<Connector>& self) {
              std::string text;
              if (const LinkLock link; self.part) text = self.part->explain_wait("server");
              return as_text(text);
@@ -163,25 +173,28 @@ void bind_channel(nb::module_& module) {
 
 void bind_region_file(nb::module_& module) {
   nb::class_<RegionFile>(module, "RegionFile")
-      .def("__init__", [](RegionFile* self, nb::handle address, bool writable) {
-             new (self) RegionFile(as_address(address), writable);
-           })
-      .def_static("explain_absence", [](nb::handle address) {
+      .def("__init__", [](RegionFile* self, nb::handle address,
+                          bool writable) { new (self) RegionFile(as_address(address), writable); })
+      .def_static("explain_absence",
+                  [](nb::handle address) {
                     const auto absence = RegionFile::explain_absence(as_address(address));
                     return absence ? as_text(*absence) : nb::none();
                   })
       .def_ro("size", &RegionFile::size)
-      .def("address_of", [](const RegionFile& self, uint64_t offset) {
+      .def("address_of",
+           [](const RegionFile& self, uint64_t offset) {
              return reinterpret_cast<uintptr_t>(self.at(offset));
            })
-      .def("is_in_use", [](const RegionFile& self, bool to_write) {
+      .def("is_in_use",
+           [](const RegionFile& self, bool to_write) {
              return self.is_in_use(to_write ? ErrorKind::kNameInUse : ErrorKind::kProtocol);
            })
       .def("is_replaced", &RegionFile::is_replaced)
       .def("taken", [](const RegionFile& self) { return exception_for(self.taken()); })
       .def("inspect_lane", [](const RegionFile& self) {
         const auto found = inspect_lane(self);
-        return found ? nb::object(nb::make_tuple(as_dict(found->status), found->beat, found->frame_bytes))
+        return found ? nb::object(
+                           nb::make_tuple(as_dict(found->status), found->beat, found->frame_bytes))
                      : nb::none();
       });
 }
@@ -191,7 +204,8 @@ void bind_region_file(nb::module_& module) {
 Address as_address(nb::handle address) {
   const std::string kind = nb::cast<std::string>(address.attr("kind"));
   const auto index = std::find(std::begin(kKinds), std::end(kKinds), kind) - kKinds;
-  const nb::bytes name(owned(PyUnicode_AsEncodedString(address.attr("name").ptr(), "utf-8", "backslashreplace")));
+  const nb::bytes name(
+      owned(PyUnicode_AsEncodedString(address.attr("name").ptr(), "utf-8", "backslashreplace")));
   return {as_string(name), as_path(address.attr("path")), static_cast<Address::Kind>(index)};
 }
 

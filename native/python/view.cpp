@@ -38,8 +38,8 @@ PyObject* construct(PyTypeObject* type, PyObject* args, PyObject*) {
     PyObject *lease, *layout;
     Py_ssize_t index;
     int writable;
-    if (!PyArg_ParseTuple(args, "OO!np:View", &lease, nb::type<PythonLayout>().ptr(), &layout, &index,
-                          &writable)) {
+    if (!PyArg_ParseTuple(args, "OO!np:View", &lease, nb::type<PythonLayout>().ptr(), &layout,
+                          &index, &writable)) {
       return {};
     }
     return make(type, nb::borrow(lease), nb::borrow(layout), index, writable);

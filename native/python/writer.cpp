@@ -73,7 +73,8 @@ PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObjec
     const DenseArray array = as_dense_array(data);
     if (array.dtype && !writer.context && !writer.drafts_only && stream == Py_None) {
       if (const nb::object layout = layout_to_write(writer, data, array); layout.is_valid()) {
-        return nb::int_(write_dense(writer, array.data, as_layout(layout.ptr()), annotations, timeout));
+        return nb::int_(
+            write_dense(writer, array.data, as_layout(layout.ptr()), annotations, timeout));
       }
     }
     return writer.hook("_write_any", nb::handle(data),
@@ -84,7 +85,8 @@ PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObjec
 
 PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   return guarded([&]() -> nb::object {
-    static constexpr Signature<4> signature{"_bind", {"core", "draft_type", "label", "on_drop"}, 4, 4};
+    static constexpr Signature<4> signature{
+        "_bind", {"core", "draft_type", "label", "on_drop"}, 4, 4};
     const auto [core, draft_type, label, on_drop] = signature.parse(args, given, nullptr);
     auto& writer = *reinterpret_cast<WriterObject*>(self);
     if (writer.core) raise(PyExc_ValueError, "a writer cannot be opened twice");
@@ -114,7 +116,8 @@ void end_dropped_lane(WriterObject& writer) {
   }
   const nb::error_scope keep_current_error;
   try {
-    call(writer.on_drop, nb::handle(writer.core_object), by_error ? nb::object(nb::str(kByError)) : nb::none(), writer.is_in_cycle);
+    call(writer.on_drop, nb::handle(writer.core_object),
+         by_error ? nb::object(nb::str(kByError)) : nb::none(), writer.is_in_cycle);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable(writer.on_drop);
   }

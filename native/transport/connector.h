@@ -44,6 +44,8 @@ class Connector {
   void start();
   // Also after an answer that led nowhere.
   void retry_later();
+  // Takes the answer now, if it is there.
+  void poll() { handshake_.poll(); }
   void stop();
 
   bool is_looking() const { return handshake_.is_running() || retry_.is_running(); }

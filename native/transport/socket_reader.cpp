@@ -219,12 +219,10 @@ class SocketReader : public ReaderTransport {
             joining(reader, [this](Channel channel,
                                    Received answer) { take_answer(std::move(channel), answer); }),
             [this] { note_nobody(); }),
-        invitation_(joining(reader,
-                            [this](Channel channel, Received answer) {
-                              attach(std::move(channel), answer, false);
-                              take_invitations(kMaxConnections);
-                            }),
-                    [this] { take_invitations(kMaxConnections); }) {}
+        invitation_(
+            joining(reader, [this](Channel channel,
+                                   Received answer) { take_invited(std::move(channel), answer); }),
+            [this] { take_invitations(kMaxConnections); }) {}
 
   void start() {
     connector_.start();
@@ -299,19 +297,34 @@ class SocketReader : public ReaderTransport {
     reader_.fail(error);
   }
 
+  // A reader that was paused may have answers from several writers. Their epochs give the order.
   void take_answer(Channel channel, Received& answer) {
-    take_invitations(SIZE_MAX);  // Those writers came before this one.
-    if (!wants_writers_) return;
-    attach(std::move(channel), answer, was_waiting_);
+    found_ = SocketConnection::create(reader_, std::move(channel), answer, false);
+    const Welcome& welcome = *answer.as<Welcome>();
+    const bool missed_start = was_waiting_ && !(welcome.flags & Welcome::kCountedMissedFrames);
+    missed_of_found_ = missed_start ? welcome.start : 0;
+    if (is_ordering_) return;
+    take_invitations(SIZE_MAX);
+    attach(std::move(found_), missed_of_found_);
     renew_announcement();
   }
 
-  // `missed_start` says whether the frames before its first were due to this reader.
-  void attach(Channel channel, Received& answer, bool missed_start) {
-    const auto connection = SocketConnection::create(reader_, std::move(channel), answer, false);
-    const Welcome& welcome = *answer.as<Welcome>();
-    missed_start &= !(welcome.flags & Welcome::kCountedMissedFrames);
-    reader_.adopt(connection, missed_start ? welcome.start : 0);
+  void take_invited(Channel channel, Received& answer) {
+    auto invited = SocketConnection::create(reader_, std::move(channel), answer, false);
+    const bool had_found = bool(found_);
+    is_ordering_ = true;
+    connector_.poll();
+    is_ordering_ = false;
+    if (found_ && found_->epoch < invited->epoch) attach(std::move(found_), missed_of_found_);
+    attach(std::move(invited), 0);
+    take_invitations(kMaxConnections);
+    if (!had_found) attach(std::move(found_), missed_of_found_);
+  }
+
+  // `missed` frames came before its first, and were due to this reader.
+  void attach(const std::shared_ptr<SocketConnection> connection, uint64_t missed) {
+    if (!connection || !wants_writers_) return;
+    reader_.adopt(connection, missed);
     if (!reader_.options.reconnect) return close();
     connection->hear();  // It may have come and gone already.
     if (reader_.has_live_connection()) connector_.stop();
@@ -323,7 +336,10 @@ class SocketReader : public ReaderTransport {
   std::unique_ptr<Announcement> announcement_;
   Watch invitations_;
   Handshake invitation_;
-  bool wants_writers_ = true, was_waiting_ = false, is_taking_ = false;
+  // The connector's writer, until its place among those that invited us is known.
+  std::shared_ptr<SocketConnection> found_;
+  uint64_t missed_of_found_ = 0;
+  bool wants_writers_ = true, was_waiting_ = false, is_taking_ = false, is_ordering_ = false;
 };
 
 class PrivateReader : public ReaderTransport {

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from collections.abc import Mapping as AnyMapping
 from types import CodeType
-from typing import Any, Literal, Self, SupportsIndex, TypeVar
+from typing import Any, Generic, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from framelane.lane.frame import Draft, Frame
 from framelane.memory import layout
 from framelane.memory.cuda.driver import Gpu
 
+_Owner = TypeVar("_Owner")
 _Type = TypeVar("_Type", bound=type)
 
 ALIGNMENT: int
@@ -399,10 +400,13 @@ class ReaderCore:
 
 def wait_for_any(readers: Sequence[ReaderBase], timeout: float | None, /) -> list[int]: ...
 
-class WaitSet:
-    def add(self, reader: ReaderCore, /) -> None: ...
-    def remove(self, reader: ReaderCore, /) -> None: ...
-    def wait(self, timeout: float | None, /) -> list[ReaderCore]: ...
+class ReaderSet(Generic[_Owner]):
+    """One thread's wait on many readers, on which nobody else may sleep."""
+
+    def add(self, reader: ReaderBase, owner: _Owner, /) -> None: ...
+    def remove(self, reader: ReaderBase, /) -> None: ...
+    def wait(self, timeout: float | None, /) -> list[_Owner]:
+        """The owners of those that are ready. Empty after a timeout, and from `interrupt` on."""
     def interrupt(self) -> None: ...
     def close(self) -> None: ...
 

@@ -109,7 +109,7 @@ def test_the_julia_set_arrives_whole_with_no_optional_library(demo, device, temp
     assert fifo[:3] == [writer[0], "0", "0"]
     assert 0 < int(latest[0]) + int(latest[1]) <= int(writer[0])
     assert latest[2] == "0"
-    assert re.fullmatch(r"[0-9.]+ [um]s", fifo[3])
+    assert re.fullmatch(r"[0-9.]+ [um]?s", fifo[3])
     assert [row[4] == "0 bytes" for row in (writer, fifo, latest)] == [device == "cpu"] * 3
     assert ("downloads frames from the GPU" in run.output) == (device == "cuda")
     assert list(temporary.iterdir()) == []

@@ -88,6 +88,29 @@ def test_a_busy_reader_gets_the_frames_of_many_writers_in_their_order():
         assert read_all_there_is(reader) == [(seq, 0) for seq in [1, 1, 2, 1, 2, 3] * 4]
 
 
+def write_for_a_reader(parent):
+    with fl.Writer("cam") as writer:
+        parent.send()
+        writer.wait_for_readers()
+        for _ in range(3):
+            write_next(writer, SHAPE)
+
+
+def test_a_reader_paused_in_its_handshake_gets_two_writers_in_their_order(spawn):
+    first = spawn(write_for_a_reader)
+    first.receive()
+    first.pause()
+    child = spawn(read_when_told, "cam", reconnect=True)
+    child.receive()
+    child.pause()
+    first.resume()
+    first.result()
+    write_and_close("cam", 2)
+    child.resume()
+    child.send()
+    assert child.result() == ([(1, 0), (2, 0), (3, 0), (1, 0), (2, 0)], 0)
+
+
 @pytest.mark.parametrize("paused", [False, True])
 def test_frames_of_more_writers_than_can_be_kept_are_counted(spawn, address, paused):
     child = spawn(read_when_told, address, reconnect=True)

@@ -4,12 +4,11 @@ import operator
 import select
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from framelane import _native
-from framelane._native import Channel
+from framelane._native import Channel, ReaderSet
 from framelane.errors import Error
 from framelane.lane import endings
 from framelane.lane.address import Address
@@ -44,7 +43,6 @@ __all__ = [
 
 _BYTE = np.dtype(np.uint8)
 _MAX_SKIPPED = 1 << 62
-_Owner = TypeVar("_Owner")
 
 layout_of_frame: Callable[[Contents], Layout] = operator.attrgetter("_layout")
 lease_of: Callable[[Contents], _native.Lease] = Contents._held
@@ -102,6 +100,7 @@ def _weakly(method: Callable[[], None]) -> Callable[[], None]:
     return call
 
 
+@_native.specialize
 class PrivateWriter(Writer):
     """A lane to one peer, over a connected socket, which it takes over.
 
@@ -121,6 +120,7 @@ class PrivateWriter(Writer):
         self._core.close(failure)
 
 
+@_native.specialize
 class PrivateReader(Reader):
     """The other end of a PrivateWriter."""
 
@@ -157,31 +157,3 @@ class PrivateReader(Reader):
                 poll = select.poll()
                 poll.register(fd, select.POLLIN)
                 poll.poll(seconds * 1000)
-
-
-class ReaderSet(Generic[_Owner]):
-    """One thread's wait on many readers, on which nobody else may sleep."""
-
-    def __init__(self) -> None:
-        self._set = _native.WaitSet()
-        self._owners: dict[_native.ReaderCore, _Owner] = {}
-
-    def add(self, reader: Reader, owner: _Owner) -> None:
-        self._owners[reader._core] = owner
-        self._set.add(reader._core)
-
-    def remove(self, reader: Reader) -> None:
-        self._set.remove(reader._core)
-        self._owners.pop(reader._core, None)
-
-    def wait(self, timeout: float | None) -> list[_Owner]:
-        """The owners of those that are ready. Empty after a timeout, and from `interrupt` on."""
-        owners = map(self._owners.get, self._set.wait(timeout))
-        return [owner for owner in owners if owner is not None]
-
-    def interrupt(self) -> None:
-        self._set.interrupt()
-
-    def close(self) -> None:
-        self._set.close()
-        self._owners.clear()

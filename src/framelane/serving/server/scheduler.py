@@ -18,7 +18,7 @@ class Scheduler:
     """Idle workers take turns at it, so a request reaches its worker with no hand-over."""
 
     def __init__(self, max_batch: int | None, max_wait_us: float | None) -> None:
-        self.readers = ReaderSet[ClientConnection]()
+        self.readers: ReaderSet[ClientConnection] = ReaderSet()
         self.is_stopping = False
         self.queued = 0
         self._limit = max_batch or 1

@@ -1,13 +1,17 @@
 """A thread that runs batches: copy in, call the function, copy out, reply."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from framelane import _native
 from framelane.serving.server.backends.base import Backend, Pending
+from framelane.serving.server.backends.host import HostBackend
 from framelane.serving.server.request import Request
 from framelane.serving.server.results import CheckedForms, arrays_in, form_of, replies_for
 from framelane.serving.server.scheduler import Scheduler
@@ -25,7 +29,7 @@ class Task:
     with_meta: bool
     checked: CheckedForms = field(default_factory=CheckedForms)
 
-    @property
+    @functools.cached_property
     def batches(self) -> bool:
         return self.max_batch is not None
 
@@ -36,6 +40,7 @@ class Worker:
         self._scheduler = scheduler
         self._backend = backend
         self._tally = tally
+        self._is_on_host = isinstance(backend, HostBackend)
         # The next batch, whose inputs travel to the device while this one is computed.
         self._ahead: tuple[list[Request], Pending[list[Any]] | None] = [], None
 
@@ -92,12 +97,13 @@ class Worker:
         called = clock()
         result = task.function(*arguments)
         del arguments, arrays  # Freeing them now overlaps the device's work.
-        fetched = backend.fetch(arrays_in(result, size), lambda a: replies_for(result, a, size))
+        is_ready = size is None and type(result) is np.ndarray and self._is_on_host
+        fetched = None if is_ready else self._fetch(result, size)
         computed = clock()
 
         self._tally.compute_ns += computed - called
         self._scheduler.expect_again(batch, computed - began)  # While the results are on their way.
-        replies = fetched()
+        replies = fetched() if fetched else [result]
         trial_ns = 0
         if size and task.max_batch != 1:
             form = form_of(batch[0].layout.specs, result, replies)
@@ -118,6 +124,9 @@ class Worker:
         if _native.is_tracing():
             sent = tuple(request.sent_ns for request in batch)
             _native.trace_batch((task.server, sent), (began, called, computed, replied))
+
+    def _fetch(self, result: Any, size: int | None) -> Pending[list[Any]]:
+        return self._backend.fetch(arrays_in(result, size), lambda a: replies_for(result, a, size))
 
     def _arguments(self, batch: list[Request], arrays: list[Any]) -> list[Any]:
         task, layout = self._task, batch[0].layout
@@ -140,7 +149,7 @@ class Worker:
                 raise
             backend.require_working()
             return  # Two may be too many, and a lone request's result holds nobody else's data.
-        replies = backend.fetch(arrays_in(result, size), lambda a: replies_for(result, a, size))()
+        replies = self._fetch(result, size)()
         task.checked.add(form_of(trial[0].layout.specs, result, replies))
 
     def _stage_ahead(self) -> None:

@@ -43,7 +43,8 @@ class HostBackend:
                 array = np.empty((len(requests), *spec.shape), spec.element.storage)
                 for row, request in enumerate(requests):
                     array[row] = request.host_array(index)
-            arrays.append(self._wrap(array, spec))
+            is_plain = self._torch is None and spec.element.numpy is not None
+            arrays.append(array if is_plain else self._wrap(array, spec))
         return lambda: arrays
 
     def fetch(self, arrays: list[Any], divide: Divide) -> Pending[list[Any]]:
@@ -56,8 +57,6 @@ class HostBackend:
         """It holds nothing."""
 
     def _wrap(self, array: NDArray[Any], spec: ArraySpec) -> Any:
-        if spec.element.numpy is not None and self._torch is None:
-            return array
         # Our own view, since NumPy exports neither these types nor every read-only array.
         array = array if array.flags.c_contiguous else array.copy()
         lease = _native.lend_foreign(array.ctypes.data, array.nbytes, -1, array)
