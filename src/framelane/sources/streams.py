@@ -115,7 +115,7 @@ def read_camera(path: Path, form: Form, rate: float | None = None) -> Iterator[P
 def _decode_live(
     name: object, container: "InputContainer", stream: "VideoStream"
 ) -> Iterator["VideoFrame"]:
-    """A damaged packet is passed over, since the next key frame mends the picture."""
+    """A damaged packet is passed over, since the next key frame repairs the picture."""
     from av import InvalidDataError
 
     frame = None
