@@ -115,11 +115,15 @@ uint32_t Pool::count_for(uint64_t largest, bool for_notes) const {
   const uint64_t stride = round_up(std::max<uint64_t>(largest, 1), kSlotAlignment);
   uint64_t count = (for_notes ? kSharedHostBlockSize : shared_block_size_) / stride;
   if (blocks_.size() >= kManyBlocks) {
-    uint64_t busy_bytes = 0;
+    uint64_t busy_slots = 0, busy_bytes = 0;
     for (const auto& block : blocks_) {
-      if (block->for_notes == for_notes) busy_bytes += block->busy() * block->stride();
+      if (block->for_notes != for_notes) continue;
+      busy_slots += block->busy();
+      busy_bytes += block->busy() * block->stride();
     }
-    count = std::max(count, std::min(busy_bytes / 4, kLargestGrowth) / stride);
+    // Of both, or a small frame among large ones would get a large block, and keep it in use.
+    const uint64_t bytes = std::min(busy_bytes / 4, kLargestGrowth);
+    count = std::max(count, std::min(busy_slots / 4, bytes / stride));
   }
   return std::clamp<uint64_t>(count, 1, kMaxSlotsPerBlock);
 }

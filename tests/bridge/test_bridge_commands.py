@@ -19,6 +19,8 @@ from support.peers import SHAPE
 import framelane as fl
 from framelane.bridge.session import configure, open_session
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_ZENOH = "import sys; sys.modules['zenoh'] = None; from framelane.cli import main; main()"
 
 

@@ -21,6 +21,8 @@ import framelane as fl
 from framelane.bridge.wire import PULL_HOLD_S
 from framelane.memory.dtypes import BY_NAME
 
+pytestmark = pytest.mark.slow
+
 MEBIBYTE = (1024, 1024)
 
 

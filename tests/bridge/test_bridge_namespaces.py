@@ -15,7 +15,7 @@ from support.processes import eventually
 import framelane as fl
 from framelane.bridge.key import make_key_file
 
-pytestmark = pytest.mark.root
+pytestmark = [pytest.mark.slow, pytest.mark.root]
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 ENDPOINT = f"tcp/{ADDRESSES[0]}:7447"

@@ -20,6 +20,8 @@ from framelane.bridge import wire
 from framelane.bridge.key import Key, make_key_file
 from framelane.bridge.session import configure, open_session
 
+pytestmark = pytest.mark.slow
+
 FAR = "192.0.2.1:7447"
 
 

@@ -16,6 +16,8 @@ from support.resources import mapped_bytes
 
 import framelane as fl
 
+pytestmark = pytest.mark.slow
+
 
 class Demo:
     """`framelane demo` as a user runs it, in the process group that a shell would give it."""

@@ -13,6 +13,8 @@ from framelane.cli.doctor import system
 from framelane.cli.doctor.checks import CHECKS
 from framelane.cli.doctor.supervisor import running_checks
 
+pytestmark = pytest.mark.slow
+
 
 def rows(output, verdict, title):
     """The text of each such finding, with its advice."""

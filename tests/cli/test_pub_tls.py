@@ -18,6 +18,8 @@ from framelane.sources.decoding import VideoError
 from framelane.sources.pixel_formats import RGB
 from framelane.sources.streams import read_stream
 
+pytestmark = pytest.mark.slow
+
 LOGIN = "admin:secret"
 KEY = bytes(range(16))
 BAD = {"self-signed": "not signed by a trusted authority.*--ca-file", "elsewhere": "another host"}

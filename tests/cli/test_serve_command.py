@@ -11,6 +11,8 @@ from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
 
+pytestmark = pytest.mark.slow
+
 # With -P the current folder is not importable, as under the installed command.
 SERVE = [sys.executable, "-P", "-m", "framelane", "serve"]
 MODULE = """

@@ -13,6 +13,8 @@ from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
 
+pytestmark = pytest.mark.slow
+
 ENTER_SCREEN, LEAVE_SCREEN, SHOW_CURSOR = b"\x1b[?1049h", b"\x1b[?1049l", b"\x1b[?25h"
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support.clips import make_clip
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "classify_cameras.py"
 
 

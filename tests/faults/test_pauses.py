@@ -50,6 +50,7 @@ def test_nobody_notices_a_stopped_latest_reader(spawn, device):
     assert witness.result() == (list(range(1, sent + 1)), 0)
 
 
+@pytest.mark.slow
 def test_a_fifo_reader_stopped_for_5_s_loses_nothing_and_is_named(spawn, device):
     child = spawn(read_to_the_end, depth=3, name="recorder")
     with fl.Writer("cam", device=device) as writer:

@@ -319,6 +319,7 @@ def test_a_steady_stream_reuses_its_slots(writer, reader):
     assert writer.stats().slots == 2
 
 
+@pytest.mark.slow
 def test_the_pool_gives_back_blocks_that_no_longer_fit(writer, reader):
     for _ in range(5):
         writer.write(pattern(1, 30_000_000))

@@ -40,6 +40,7 @@ def test_large_frames_of_varying_size_stop_allocating_once_the_pool_is_warm(max_
     assert set(blocks[300:]) <= set(blocks[:300])
 
 
+@pytest.mark.slow
 def test_the_pool_shrinks_after_frames_have_become_smaller_for_good():
     with fl.Writer("cam") as writer:
         for size in [30_000_000] * 3 + [200_000] * 1000:
@@ -54,3 +55,12 @@ def test_kept_frames_of_many_sizes_stay_within_max_bytes():
             writer.write(np.zeros(size, np.uint8), timeout=5)
             kept.append(reader.read(5))
         assert writer.stats().pool_bytes <= 1 << 20
+
+
+def test_a_small_frame_among_many_large_ones_gets_a_small_block():
+    with fl.Writer("cam") as writer, fl.Reader("cam", depth=64):
+        for _ in range(40):
+            writer.write(np.zeros(1 << 20, "uint8"))
+        before = writer.stats().pool_bytes
+        writer.write(np.zeros(2048, "uint8"))
+        assert 0 < writer.stats().pool_bytes - before <= 128 << 10

@@ -12,6 +12,8 @@ import framelane as fl
 from framelane.profile import Profile
 from framelane.profile.report import load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def machine_that_cannot_sample():

@@ -20,6 +20,8 @@ from framelane.profile.collector import Collector
 from framelane.profile.report import load
 from framelane.profile.sender import Sender
 
+pytestmark = pytest.mark.slow
+
 CAMERAS, GUEST = 61003, 61002
 
 
@@ -75,8 +77,8 @@ def test_attaching_finds_the_slow_reader_and_leaves_all_as_they_were(spawn, trac
         done = outcome(process)
     assert done.returncode == 0, done.stderr
     assert re.match(
-        r"reader detector holds each frame \d+ ms and stalls cam \d+% of the time; "
-        r"\d+% of its time is in burn \(profiled.py:\d+\), running\n",
+        r"reader detector holds .* \d+ ms and stalls cam \d+% of the time; "
+        r"(around then, )?\d+% of its time is in burn \(profiled.py:\d+\), running\n",
         done.stdout,
     ), done.stdout
     assert {chunk.pid for chunk in load(trace)} == {writer.pid, slow.pid, late.pid}

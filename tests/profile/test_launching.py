@@ -13,6 +13,8 @@ from profiled import outcome, pids_in, profiler, rows, run_profiler
 
 from framelane.profile.report import load
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = """
 import multiprocessing, sys, time
 import framelane as fl

@@ -11,6 +11,8 @@ from viewers import flat, viewing, write_forever
 import framelane as fl
 from framelane.viewer.server import serving
 
+pytestmark = pytest.mark.slow
+
 RED, GREEN, BLUE = (200, 30, 30), (30, 200, 30), (30, 30, 200)
 TIMES = "\u00d7"
 

@@ -10,7 +10,7 @@ from support.regions import MIB, BackingFile, verified_seq, write_checksummed
 import framelane as fl
 
 FRAMES = 100
-pytestmark = pytest.mark.timeout(3 * DEADLINE_S)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * DEADLINE_S)]
 
 PRELUDE = f"""
 import ctypes, itertools, os

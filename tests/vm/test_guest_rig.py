@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import framelane
+import pytest
+
+pytestmark = pytest.mark.slow
 
 print(framelane.__version__)
 wanted = input()

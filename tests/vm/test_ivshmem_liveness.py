@@ -21,6 +21,8 @@ from support.regions import (
 
 import framelane as fl
 
+pytestmark = pytest.mark.slow
+
 SHORT_S = 0.5
 
 
