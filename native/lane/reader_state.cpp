@@ -127,7 +127,7 @@ void Reader::finish(Connection& connection) {
     end(Error(ErrorKind::kEndOfStream, "the writer closed lane \"", lane, "\""));
   } else {
     end(Error(ErrorKind::kPeerDied, "the writer of lane \"", lane, "\" ", connection.explain_end(),
-              ". Pass reconnect=True to wait for the next one."));
+              ". Pass reconnect=True to go on after that."));
   }
 }
 
@@ -141,13 +141,15 @@ void Reader::forget(Connection& connection) {
     const auto place = std::find_if(connections_.begin(), connections_.end(), is_it);
     keep_alive = *place;
     const auto successor = connections_.erase(place);
-    (successor == connections_.end() ? missed_ : (*successor)->missed_) += connection.missed_;
+    // In a region, the next grant tells what was lost.
+    const uint64_t unread = ending_ || connection.is_revocable() ? 0 : connection.unread();
+    (successor == connections_.end() ? missed_ : (*successor)->missed_) +=
+        connection.missed_ + unread;
     const ReaderSide& side = connection.side_;
     received_before_ += side.received();
     dropped_before_ +=
         side.cursor() - connection.start_ - side.received() + connection.skipped_since_;
-    // In a region, the next grant tells what was lost.
-    if (!ending_ && !connection.is_revocable()) dropped_before_ += connection.unread();
+    dropped_before_ += unread;
     connection.is_detached_ = connection.has_hung_up_ = true;
     blocks.swap(connection.blocks_);
   }

@@ -34,7 +34,7 @@ bool is_known(ElementType type) {
 std::string describe(const std::vector<int64_t>& shape) {
   std::string text;
   for (const int64_t length : shape) text += concat(text.empty() ? "" : ", ", length);
-  return "(" + text + ")";
+  return "(" + text + (shape.size() == 1 ? ",)" : ")");
 }
 
 void check_and_measure(Array& array) {

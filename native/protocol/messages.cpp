@@ -140,7 +140,7 @@ void require_shared_version(uint64_t oldest, uint64_t newest, const std::string&
   if (newest < 2 || oldest == 0 || oldest > newest) oldest = newest;  // Version 1 gave no range.
   if (oldest <= kProtocolVersion && newest >= kOldestProtocolVersion) return;
   throw Error(ErrorKind::kProtocol, owner, " ", describe_versions(oldest, newest),
-              " of the protocol, and this process ",
+              " of the protocol, and this process speaks ",
               describe_versions(kOldestProtocolVersion, kProtocolVersion),
               ". Install the same framelane on both sides", remedy, ".");
 }

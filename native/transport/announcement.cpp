@@ -1,10 +1,12 @@
 #include "transport/announcement.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <climits>
 #include <cstdlib>
+#include <set>
 
 #include "protocol/checksum.h"
 
@@ -110,6 +112,8 @@ Announcement::Announcement(const Address& lane, const std::string& path, Group g
       lane_path_(lane.path),
       listener_(socket_at(path), group, kBacklog, std::string(8, '\0') + encode(join)) {}
 
+void Announcement::refuse_more() { shutdown(fd(), SHUT_RD); }
+
 std::optional<Channel> Announcement::accept() {
   while (std::optional<Channel> writer = Channel::accept(fd())) {
     const uid_t user = writer->peer().uid;
@@ -144,18 +148,24 @@ std::vector<WaitingReader> find_waiting_readers(const Address& lane, Group group
     } catch (const Error&) {  // Members then find the lane by looking, and count what they miss.
     }
   }
-  if (places[0].folder != default_folder() && is_default_folder_ours())
-    places.push_back(fallback(lane));
   const bool sweeps = is_sweep_due(places[0].folder);
+  // The fallback comes first, since a reader gives it up only once it has a better place.
+  if (places[0].folder != default_folder() && is_default_folder_ours()) {
+    places.insert(places.begin(), fallback(lane));
+  }
   std::vector<WaitingReader> found;
+  std::set<std::string> tokens;  // A reader that is moving is in two places.
   for (const Place& place : places) {
     const std::vector<std::string> names = list_folder(place.folder);
     if (sweeps) sweep(place.folder, names);
     for (const std::string& name : names) {
       if (!starts_with(name, place.prefix) || !ends_with(name, kSuffix)) continue;
       try {
-        if (auto reader = contact(place.folder + "/" + name, group))
+        if (tokens.count(name.substr(place.prefix.size()))) continue;
+        if (auto reader = contact(place.folder + "/" + name, group)) {
           found.push_back(std::move(*reader));
+          tokens.insert(name.substr(place.prefix.size()));
+        }
       } catch (const Error&) {  // It learns what is wrong when it connects by itself.
       }
     }

@@ -26,6 +26,8 @@ class Announcement {
 
   int fd() const { return listener_.fd(); }
   bool is_in_place() const { return listener_.is_in_place(); }
+  // Writers that have connected can still be accepted.
+  void refuse_more();
   // None when no trusted writer is waiting to be accepted.
   std::optional<Channel> accept();
   // Of writers that found the socket's backlog full, since the last call.

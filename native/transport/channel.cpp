@@ -127,7 +127,8 @@ std::optional<Channel> Channel::connect(const std::string& path) try {
 
 std::optional<Channel> Channel::accept(int listening_socket) {
   const int fd = accept4(listening_socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return std::nullopt;
+  // EINVAL is from one that has been shut down.
+  if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED || errno == EINVAL)) return std::nullopt;
   return Channel(Descriptor(checked(fd, "accept")));
 }
 

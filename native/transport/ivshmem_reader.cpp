@@ -180,7 +180,8 @@ class IvshmemReader : public ReaderTransport {
   void look() {
     if (claim_ && claim_->file->is_replaced()) {
       leave_seat();
-      position_.reset();
+      connection_ = nullptr;
+      position_ = late_for_ = 0;  // All frames of the new file are due.
     }
     if (claim_) claim_->file->is_in_use(ErrorKind::kProtocol);
     if (claim_ &&
@@ -197,17 +198,18 @@ class IvshmemReader : public ReaderTransport {
   }
 
   void ask_for_seat() {
-    if (RegionFile::explain_absence(address_)) return;
+    if (RegionFile::explain_absence(address_)) {
+      if (!position_) position_ = late_for_ = 0;  // All frames of a file that appears are due.
+      return;
+    }
     const auto file = std::make_shared<RegionFile>(address_, true);
     Bar& bar = file->bar();
     const bool is_lane = file->is_in_use(ErrorKind::kProtocol);
     const uint64_t owner = is_lane ? load_acquire(bar.header.owner) : 0, token = random_token();
     if (!position_) {
-      const bool is_new = is_lane && !connection_;  // After a restart with a new file, all is due.
       position_ =
-          is_new ? load_relaxed(bar.header.earlier_frames) + load_relaxed(bar.control.head) : 0;
-      late_for_ = is_new ? owner : 0;
-      connection_ = nullptr;
+          is_lane ? load_relaxed(bar.header.earlier_frames) + load_relaxed(bar.control.head) : 0;
+      late_for_ = owner;
     }
     file->reserve(kBarBlocksOffset);
     const int64_t now = now_ns();

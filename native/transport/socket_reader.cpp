@@ -227,15 +227,15 @@ class SocketReader : public ReaderTransport {
   void start() {
     connector_.start();
     if (reader_.options.reconnect) renew_announcement();
+    // A writer that does not answer may be about to be killed and replaced.
+    impatience_.start(10 * kMillisecond, [this] { renew_announcement(); });
   }
 
   void connection_ended() override {
     take_invitations(kMaxConnections);
     const bool has_room = reader_.connection_count() < kMaxConnections;
-    if (wants_writers_ && has_room && !reader_.has_live_connection() && !connector_.is_looking()) {
-      was_waiting_ = true;
-      connector_.start();
-    }
+    const bool has_writer = found_ || reader_.has_live_connection();
+    if (wants_writers_ && has_room && !has_writer && !connector_.is_looking()) connector_.start();
   }
 
   bool finds_nobody() const override {
@@ -245,6 +245,7 @@ class SocketReader : public ReaderTransport {
 
   void close() override {
     wants_writers_ = false;
+    impatience_.stop();
     connector_.stop();
     invitation_.stop();
     invitations_.stop();
@@ -253,13 +254,13 @@ class SocketReader : public ReaderTransport {
 
  private:
   void note_nobody() {
-    was_waiting_ = true;
     // A writer that has opened since we looked has not seen it.
     if (renew_announcement()) connector_.start();
   }
 
   // Whether it made a new one. A folder may appear, or be emptied, at any time.
   bool renew_announcement() {
+    if (is_taking_) return false;
     const bool is_in_place = announcement_ && announcement_->is_in_place();
     if (!wants_writers_ || (is_in_place && !announcement_->is_fallback)) return false;
     if (!is_in_place) {
@@ -269,6 +270,7 @@ class SocketReader : public ReaderTransport {
     }
     auto made = wants_writers_ ? Announcement::make(address_, reader_.join, is_in_place) : nullptr;
     if (!made) return false;
+    if (announcement_) announcement_->refuse_more();
     take_invitations(SIZE_MAX);
     if (!wants_writers_) return false;
     invitations_.stop();
@@ -283,16 +285,17 @@ class SocketReader : public ReaderTransport {
     is_taking_ = true;
     invitations_.stop();
     for (invitation_.poll(); announcement_ && !invitation_.is_running(); invitation_.poll()) {
-      if (reader_.connection_count() >= max_connections) break;
+      if (!found_ && reader_.connection_count() >= max_connections) break;
+      reader_.count_missed(announcement_->take_missed_frames());
       std::optional<Channel> writer = announcement_->accept();
       if (!writer) {
-        reader_.count_missed(announcement_->take_missed_frames());
         invitations_.start(announcement_->fd(), [this] { take_invitations(kMaxConnections); });
         break;
       }
       invitation_.start(std::move(*writer));
     }
     is_taking_ = false;
+    attach(std::move(found_), missed_of_found_);
   } catch (const Error& error) {
     reader_.fail(error);
   }
@@ -301,24 +304,22 @@ class SocketReader : public ReaderTransport {
   void take_answer(Channel channel, Received& answer) {
     found_ = SocketConnection::create(reader_, std::move(channel), answer, false);
     const Welcome& welcome = *answer.as<Welcome>();
-    const bool missed_start = was_waiting_ && !(welcome.flags & Welcome::kCountedMissedFrames);
+    const bool missed_start =
+        found_->epoch > opened_ns_ && !(welcome.flags & Welcome::kCountedMissedFrames);
     missed_of_found_ = missed_start ? welcome.start : 0;
     if (is_ordering_) return;
     take_invitations(SIZE_MAX);
-    attach(std::move(found_), missed_of_found_);
     renew_announcement();
   }
 
   void take_invited(Channel channel, Received& answer) {
     auto invited = SocketConnection::create(reader_, std::move(channel), answer, false);
-    const bool had_found = bool(found_);
     is_ordering_ = true;
     connector_.poll();
     is_ordering_ = false;
     if (found_ && found_->epoch < invited->epoch) attach(std::move(found_), missed_of_found_);
     attach(std::move(invited), 0);
     take_invitations(kMaxConnections);
-    if (!had_found) attach(std::move(found_), missed_of_found_);
   }
 
   // `missed` frames came before its first, and were due to this reader.
@@ -332,14 +333,16 @@ class SocketReader : public ReaderTransport {
 
   Reader& reader_;
   const Address address_;
+  const uint64_t opened_ns_ = now_ns(CLOCK_REALTIME);  // As is the epoch of a writer.
   Connector connector_;
+  Timer impatience_;
   std::unique_ptr<Announcement> announcement_;
   Watch invitations_;
   Handshake invitation_;
   // The connector's writer, until its place among those that invited us is known.
   std::shared_ptr<SocketConnection> found_;
   uint64_t missed_of_found_ = 0;
-  bool wants_writers_ = true, was_waiting_ = false, is_taking_ = false, is_ordering_ = false;
+  bool wants_writers_ = true, is_taking_ = false, is_ordering_ = false;
 };
 
 class PrivateReader : public ReaderTransport {

@@ -40,7 +40,8 @@ class BlockSender {
     in_flight -= total - std::exchange(confirmed_, total);
   }
 
-  // Whether the reader has been sent them all.
+  // Whether the writer may go on. A FIFO reader is sent even what is over the budget, since a frame
+  // that is being published cannot wait.
   bool update(const BlockList& blocks) {
     is_socket_full_ = !drop_all_but(blocks);
     const bool may_send = is_fifo_ || sent_ - confirmed_ < kLatestWindow;
@@ -49,7 +50,7 @@ class BlockSender {
       if (known_.count(block->id) == 0 && !(may_send && send(*block))) missing.push_back(block);
     }
     if (!is_fifo_) hold_back(missing);
-    return missing.empty();
+    return missing.empty() && is_within_budget();
   }
 
   // Then no confirmation may come to prompt the next update().
@@ -60,6 +61,8 @@ class BlockSender {
   static inline uint64_t in_flight = 0;  // For all readers of this process.
 
   static bool has_budget() { return in_flight < max_descriptors_in_flight() / 4; }
+
+  bool is_within_budget() const { return sent_ - confirmed_ < kAlwaysAllowed || has_budget(); }
 
   bool drop_all_but(const BlockList& blocks) {
     std::set<uint32_t> stale = known_;
@@ -76,7 +79,7 @@ class BlockSender {
   }
 
   bool send(const Block& block) {
-    if (is_socket_full_ || (sent_ - confirmed_ >= kAlwaysAllowed && !has_budget())) return false;
+    if (is_socket_full_ || (!is_fifo_ && !is_within_budget())) return false;
     if ((is_socket_full_ = !send_block(channel_, block))) return false;
     known_.insert(block.id);
     ++sent_;
@@ -157,7 +160,10 @@ class SocketWriter : public WriterTransport {
 
   void before_commit(const Record& record, Slot, Slot, uint64_t) override {
     std::lock_guard lock(absent_lock_);
-    for (const WaitingReader& reader : absent_) reader.count_missed(record.seq);
+    for (const WaitingReader& reader : absent_) {
+      // A latest reader may yet join, and get this one.
+      reader.count_missed(record.seq - (reader.join.mode == Mode::kLatest));
+    }
   }
 
   std::optional<std::string> shortage() const override {
@@ -173,6 +179,9 @@ class SocketWriter : public WriterTransport {
   void close() override {
     retry_.stop();
     members_.clear();
+    if (!writer_.is_inherited()) {
+      for (const WaitingReader& reader : absent_) reader.count_missed(writer_.committed());
+    }
     absent_.clear();
     control_.close();
   }

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from framelane.serving.server.server import Server
     from framelane.serving.stats import ServerStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDenied",

@@ -1,9 +1,12 @@
 """Only a real end is EndOfStream, and a failure comes with its cause."""
 
+import multiprocessing
 import subprocess
 import sys
 import textwrap
+import threading
 
+import numpy as np
 import pytest
 from support.regions import BackingFile
 
@@ -134,3 +137,23 @@ def test_a_vm_lane_ends_alike_and_is_free_at_once(code, tmp_path, monkeypatch):
     address = BackingFile(tmp_path / "bar").ivshmem
     assert_ending(code, CASES[code], address, tmp_path)
     fl.Writer(address).close()
+
+
+def leave_the_writing_to_a_thread():
+    writer = fl.Writer("cam")
+    writer.wait_for_readers()
+
+    def work():
+        threading.main_thread().join()
+        for _ in range(3):
+            writer.write(np.zeros(1))
+
+    threading.Thread(target=work).start()
+
+
+def test_the_lane_of_a_multiprocessing_child_lasts_as_long_as_its_threads():
+    child = multiprocessing.get_context("fork").Process(target=leave_the_writing_to_a_thread)
+    child.start()
+    with fl.Reader("cam") as reader:
+        assert [frame.seq for frame in reader] == [1, 2, 3]
+    child.join()

@@ -168,3 +168,59 @@ def test_a_reader_that_is_both_invited_and_connecting_is_one_reader():
                 assert [one.name for one in writer.stats().readers] == ["only"]
         eventually(lambda: not reader.stats().attached)
         assert (reader.stats().received, reader.stats().dropped) == (100, 0)
+
+
+@pytest.mark.parametrize("mode", ["fifo", "latest"])
+def test_a_live_writer_comes_after_a_full_backlog_of_earlier_ones(spawn, mode):
+    child = spawn(read_when_told, "cam", reconnect=True, mode=mode)
+    child.receive()
+    child.pause()
+    for _ in range(30):
+        write_and_close("cam", 1)
+    with fl.Writer("cam") as writer:
+        write_next(writer, SHAPE)
+        child.resume()
+        writer.wait_for_readers(timeout=10)
+        write_next(writer, SHAPE)
+        child.send()
+        frames, dropped = child.result()
+    assert frames[-1][0] == 2
+    assert dropped == 32 - len(frames) == sum(missed for _, missed in frames)
+    assert len(frames) > 16 or mode == "latest"
+
+
+def test_a_reader_that_waits_on_a_hung_writer_gets_all_of_its_replacement(spawn, lane_folder):
+    hung = spawn(write_and_die, "cam")
+    hung.receive()
+    hung.pause()
+    with fl.Reader("cam", wait=False) as reader:
+        eventually(lambda: list(Path(lane_folder).glob(".*.wait")))
+        hung.kill()
+        write_and_close("cam", 3)
+        assert [checked_seq(frame) for frame in reader] == [1, 2, 3]
+
+
+def test_a_reader_that_opened_before_the_folder_was_made_loses_no_writer(spawn, tmp_path):
+    address = str(tmp_path / "not/yet/cam.sock")
+    child = spawn(read_when_told, address, reconnect=True)
+    child.receive()
+    for round_number in range(20):
+        if round_number == 15:
+            child.pause()
+        write_and_close(address, 1)
+    child.resume()
+    child.send()
+    assert child.result() == ([(1, 0)] * 20, 0)
+
+
+def test_a_reader_that_waited_for_a_backing_file_counts_what_it_missed(spawn, tmp_path):
+    child = spawn(read_when_told, f"ivshmem:{tmp_path / 'bar'}")
+    child.receive()
+    child.pause()
+    with fl.Writer(BackingFile(tmp_path / "bar").ivshmem) as writer:
+        write_next(writer, SHAPE)
+        child.resume()
+        writer.wait_for_readers(timeout=10)
+        write_next(writer, SHAPE)
+        child.send()
+        assert child.result() == ([(2, 1)], 1)

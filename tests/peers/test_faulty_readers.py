@@ -100,7 +100,7 @@ def test_a_reader_of_the_first_release_is_refused_in_words_that_it_can_check(lan
 def test_a_reader_of_another_version_is_told_both_versions(lane, faulty):
     faulty.send(encode(JOIN, versions=(77, 77)), [faulty.new_epoll()])
     lane.assert_drops(
-        faulty, f"version 77 of the protocol, and this process version {messages.VERSION}"
+        faulty, f"version 77 of the protocol, and this process speaks version {messages.VERSION}"
     )
 
 

@@ -103,6 +103,6 @@ def test_releases_whose_versions_overlap_talk(wire, oldest, newest):
 )
 def test_a_release_with_no_version_in_common_gets_a_clear_error(wire, theirs, versions):
     assert wire.run("decode", theirs).stdout == (
-        f"protocol: the peer speaks {versions} of the protocol, and this process version 2. "
+        f"protocol: the peer speaks {versions} of the protocol, and this process speaks version 2. "
         "Install the same framelane on both sides."
     )

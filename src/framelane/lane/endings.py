@@ -140,7 +140,13 @@ def _close_with_multiprocessing_child(pid: int) -> None:
     """A forked child may leave without our exit handler, and a parent joins its children first."""
     import multiprocessing.util
 
-    multiprocessing.util.Finalize(None, _close_open_lanes, exitpriority=0)
+    multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
+
+
+def _close_after_threads() -> None:
+    if _open_lanes():  # Before 3.12.4, a child's threads are joined only after its finalizers.
+        threading._shutdown()  # type: ignore[attr-defined]
+    _close_open_lanes()
 
 
 @atexit.register
