@@ -34,6 +34,7 @@ void bind_sampler(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_transport(nb::module_& module);
 void bind_view(nb::module_& module);
+void bind_wait(nb::module_& module);
 void bind_writer(nb::module_& module);
 
 // The Python exception that stands for `error`.

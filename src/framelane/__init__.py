@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from framelane import profile
     from framelane.lane.discovery import lanes
     from framelane.lane.frame import Draft, Frame
-    from framelane.lane.reader import Reader, wait
+    from framelane.lane.reader import Reader
+    from framelane.lane.ready import wait
     from framelane.lane.stats import LaneInfo, ReaderStats, WriterStats
     from framelane.lane.writer import Writer
     from framelane.memory.block import Memory
@@ -91,7 +92,7 @@ _MODULES = {
     "devices": "memory.discovery",
     "lanes": "lane.discovery",
     "servers": "serving.discovery",
-    "wait": "lane.reader",
+    "wait": "lane.ready",
 }
 
 

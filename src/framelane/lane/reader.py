@@ -6,7 +6,6 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,6 +14,7 @@ from framelane.errors import EndOfStream
 from framelane.lane.address import Address, encode_text, parse_address
 from framelane.lane.fmvk import FmvkInput
 from framelane.lane.frame import Frame
+from framelane.lane.ready import wait
 from framelane.lane.stats import ReaderStats
 from framelane.lane.waiting import check_timeout, keep_trying
 from framelane.memory import transfer
@@ -186,35 +186,6 @@ def reader_options(
     limited = (int(max(-(1 << 62), min(number, 1 << 62))) for number in numbers)
     encoded = encode_text(name, "a reader's name")
     return _native.ReaderOptions(encoded, is_fifo, *limited, bool(reconnect), bool(copy))
-
-
-def wait(readers: Iterable[Reader], timeout: float | None = None) -> list[Reader]:
-    """Return those of `readers` that have a frame or have ended, as soon as there is one.
-
-    The list is empty when `timeout` seconds pass first.
-    """
-    if isinstance(readers, Reader):  # Iterating over it would read its frames.
-        raise TypeError("wait() takes a list of Readers, such as [reader]")
-    readers = list(readers)
-    if not all(isinstance(reader, Reader) for reader in readers):
-        raise TypeError("wait() takes a list of Readers")
-    seconds = check_timeout(timeout)
-    if not readers and timeout is None:
-        raise ValueError("wait() with no readers and no timeout would never return")
-    if polled := {i: reader._fmvk for i, reader in enumerate(readers) if reader._fmvk}:
-        return [readers[index] for index in _wait_polling(readers, polled, seconds)]
-    return [readers[index] for index in _native.wait_for_any(readers, seconds)]
-
-
-def _wait_polling(readers: list[Reader], polled: dict[int, FmvkInput], seconds: float) -> list[int]:
-    deadline = time.monotonic() + seconds
-    while True:
-        ready = {index for index, source in polled.items() if source.is_ready()}
-        left = 0 if ready else max(deadline - time.monotonic(), 0)
-        pause = min(left, *(source.pause_s() for source in polled.values()))
-        ready.update(_native.wait_for_any(readers, pause))
-        if ready or left == 0:
-            return sorted(ready)
 
 
 def _program_name() -> str:
