@@ -58,7 +58,7 @@ bool read(fl_reader& reader, Wait& wait, fl_frame& result) {
       if (!reader.epoll || arm_unless_ready(reader)) return false;
     }
     result.layout = std::move(frame.layout);
-    result.meta = frame.meta();
+    result.meta = result.layout->without_outline(frame.meta());
     result.arrays.describe(*result.layout, result.hold.data, result.hold.region->gpu);
   } while (!reader.core->accept(frame));
   result.info = {frame.seq,

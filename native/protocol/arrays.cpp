@@ -94,17 +94,19 @@ void take(std::string_view& encoded, void* to, size_t size) {
 
 }  // namespace
 
-std::shared_ptr<const Layout> Layout::create(std::vector<Array> arrays, bool is_named) {
+std::shared_ptr<const Layout> Layout::create(std::vector<Array> arrays, bool is_named,
+                                             bool is_nested) {
   if (arrays.size() > kMaxArrays) {
     throw Error(ErrorKind::kLimitExceeded, "a frame holds at most ", kMaxArrays, " arrays, not ",
                 arrays.size(), ". Stack some of them.");
   }
   check_names(arrays, is_named);
-  Layout layout{next_id(), std::move(arrays), is_named};
+  Layout layout{next_id(), std::move(arrays), is_named, is_nested};
   const auto put = [&](const void* data, size_t size) {
     if (size > 0) layout.encoded.append(static_cast<const char*>(data), size);
   };
-  const LayoutHeader header{static_cast<uint16_t>(layout.arrays.size()), is_named, 0};
+  const LayoutHeader header{static_cast<uint16_t>(layout.arrays.size()),
+                            static_cast<uint16_t>(is_nested ? 2 : is_named), 0};
   put(&header, sizeof header);
   for (Array& array : layout.arrays) {
     check_and_measure(array);
@@ -117,13 +119,18 @@ std::shared_ptr<const Layout> Layout::create(std::vector<Array> arrays, bool is_
     put(array.shape.data(), 8 * array.shape.size());
     put(array.name.data(), array.name.size());
   }
+  if (layout.encoded.size() > kMaxNoteSize) {
+    throw Error(ErrorKind::kLimitExceeded, "the names and shapes of a frame's arrays take ",
+                layout.encoded.size(), " bytes, and the limit is ", kMaxNoteSize,
+                ". Shorten the names.");
+  }
   return std::make_shared<const Layout>(std::move(layout));
 }
 
 std::shared_ptr<const Layout> Layout::parse(std::string_view encoded) try {
   LayoutHeader header;
   take(encoded, &header, sizeof header);
-  if (header.is_named > 1 || header.reserved != 0 || header.array_count > kMaxArrays) {
+  if (header.form > 2 || header.reserved != 0 || header.array_count > kMaxArrays) {
     throw Error(ErrorKind::kProtocol, "its header is impossible");
   }
   std::vector<Array> arrays(header.array_count);
@@ -140,9 +147,19 @@ std::shared_ptr<const Layout> Layout::parse(std::string_view encoded) try {
     take(encoded, array.name.data(), array.name.size());
   }
   if (!encoded.empty()) throw Error(ErrorKind::kProtocol, "bytes follow its last array");
-  return create(std::move(arrays), header.is_named);
+  return create(std::move(arrays), header.form != 0, header.form == 2);
 } catch (const Error& error) {
   throw Error(ErrorKind::kProtocol, "a frame has a malformed layout: ", error.what());
+}
+
+std::string_view Layout::without_outline(std::string_view meta) const {
+  if (!is_nested) return meta;
+  uint32_t size = 0;
+  if (meta.size() >= sizeof size) std::memcpy(&size, meta.data(), sizeof size);
+  if (meta.size() < sizeof size + size) {
+    throw Error(ErrorKind::kProtocol, "a frame has a malformed value: its outline is cut short");
+  }
+  return meta.substr(sizeof size + size);
 }
 
 }  // namespace framelane

@@ -9,7 +9,7 @@
 
 namespace framelane {
 
-inline constexpr size_t kMaxArrays = 64;
+inline constexpr size_t kMaxArrays = 4096;
 inline constexpr size_t kMaxDimensions = 16;
 inline constexpr size_t kMaxArrayNameLength = 256;
 
@@ -27,7 +27,7 @@ struct ElementType {
 // int64, and its name. Offsets follow from these, so a peer sends none and can forge none.
 struct LayoutHeader {
   uint16_t array_count;
-  uint16_t is_named;  // 0 for a frame that is one array with no name.
+  uint16_t form;  // 0 for one array with no name, 1 for named arrays, and 2 for a nested value's.
   uint32_t reserved;
 };
 
@@ -49,13 +49,19 @@ struct Array {
 
 struct Layout {
   // Throws kInvalid or kLimitExceeded.
-  static std::shared_ptr<const Layout> create(std::vector<Array> arrays, bool is_named);
+  static std::shared_ptr<const Layout> create(std::vector<Array> arrays, bool is_named,
+                                              bool is_nested = false);
   // Throws kProtocol.
   static std::shared_ptr<const Layout> parse(std::string_view encoded);
+
+  // The user's part of a record's meta. A nested value puts its outline first, behind a uint32 of
+  // the outline's size. Only Python reads that, in lane/values.py. Throws kProtocol.
+  std::string_view without_outline(std::string_view meta) const;
 
   uint64_t id;  // No other in this process has it. Its low half is never 0.
   std::vector<Array> arrays;
   bool is_named;
+  bool is_nested;       // Then the names are paths.
   uint64_t size = 0;    // With the padding between arrays,
   uint64_t nbytes = 0;  // and without.
   std::string encoded{};
