@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from benchmarks import values
 from benchmarks.harness import Case, describe_machine, main
 from benchmarks.host_contenders import (
     BURST,
@@ -78,6 +79,7 @@ CASES = [
     streaming(),
     copying("write() of an existing array", "4K", "write"),
     copying("write(), and the reader reads every byte", "1080p", "read all"),
+    *values.CASES,
     Case(
         "An empty call, round trip",
         {

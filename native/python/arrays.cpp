@@ -1,6 +1,5 @@
 #include "python/arrays.h"
 
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -29,24 +28,24 @@ nb::object wrap(nb::handle owner, void* data, nb::handle dtype, size_t ndim, con
 using Spec = std::tuple<nb::bytes, uint8_t, uint8_t, std::vector<int64_t>>;
 
 void init_layout(PythonLayout* self, const std::vector<Spec>& specs, std::vector<nb::object> dtypes,
-                 bool is_dict) {
+                 bool is_dict, bool is_nested) {
   std::vector<Array> arrays;
   for (const auto& [name, code, size, shape] : specs) {
     arrays.push_back({{name.c_str(), name.size()}, {code, size}, shape});
   }
-  auto core = Layout::create(std::move(arrays), is_dict);
+  auto core = Layout::create(std::move(arrays), is_dict, is_nested);
   const bool is_one_numpy_array = !is_dict && !dtypes.at(0).is_none();
   new (self) PythonLayout{std::move(core), std::move(dtypes), is_one_numpy_array};
 }
 
-std::pair<std::vector<Spec>, bool> parse_layout(const nb::bytes& encoded) {
+std::tuple<std::vector<Spec>, bool, bool> parse_layout(const nb::bytes& encoded) {
   const auto layout = Layout::parse({encoded.c_str(), encoded.size()});
   std::vector<Spec> specs;
   for (const Array& array : layout->arrays) {
     specs.emplace_back(nb::bytes(array.name.data(), array.name.size()), array.type.code,
                        array.type.size, array.shape);
   }
-  return {specs, layout->is_named};
+  return {specs, layout->is_named, layout->is_nested};
 }
 
 }  // namespace
@@ -65,12 +64,21 @@ void shift_address(PyObject* numpy_array, std::ptrdiff_t bytes) {
   reinterpret_cast<PyArrayObject_fields*>(numpy_array)->data += bytes;
 }
 
-DenseArray as_dense_array(PyObject* object) {
+std::optional<DenseArray> as_dense_array(PyObject* object) {
   if (!PyArray_CheckExact(object)) return {};
   auto* array = reinterpret_cast<PyArrayObject*>(object);
-  if (!PyArray_IS_C_CONTIGUOUS(array)) return {};
-  return {reinterpret_cast<PyObject*>(PyArray_DESCR(array)), PyArray_DATA(array),
-          PyArray_DIMS(array), static_cast<size_t>(PyArray_NDIM(array))};
+  if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISNOTSWAPPED(array)) return {};
+  const int type = PyArray_TYPE(array);
+  if (!PyTypeNum_ISNUMBER(type)) return {};
+  const uint8_t code = PyTypeNum_ISUNSIGNED(type) ? 1
+                       : PyTypeNum_ISFLOAT(type)  ? 2
+                       : PyTypeNum_ISSIGNED(type) ? 0
+                       : PyTypeNum_ISBOOL(type)   ? 6
+                                                  : 5;
+  return DenseArray{{code, static_cast<uint8_t>(PyArray_ITEMSIZE(array))},
+                    PyArray_DATA(array),
+                    PyArray_DIMS(array),
+                    static_cast<size_t>(PyArray_NDIM(array))};
 }
 
 void bind_arrays(nb::module_& module) {

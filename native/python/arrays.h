@@ -1,6 +1,7 @@
 // Views: arrays at the places that a layout gives, in the bytes of a lease.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,13 +36,15 @@ PyObject* dlpack_of(PyObject* self, PyObject* lease, PyObject* layout, bool writ
                     PyObject* const* args, Py_ssize_t given, PyObject* keywords);
 PyObject* dlpack_device_of(PyObject* self, PyObject* lease);
 
-// The parts of an exact, C-contiguous numpy.ndarray. `dtype` is null for anything else.
+// A host array whose bytes can go out as they are: C-contiguous, and in native byte order.
 struct DenseArray {
-  PyObject* dtype = nullptr;
-  const void* data = nullptr;
-  const Py_ssize_t* shape = nullptr;
-  size_t ndim = 0;
+  ElementType type;
+  const void* data;
+  const int64_t* shape;
+  size_t ndim;
 };
-DenseArray as_dense_array(PyObject* object);
+// Of an exact numpy.ndarray, and of a DLPack capsule. Empty for anything else.
+std::optional<DenseArray> as_dense_array(PyObject* object);
+std::optional<DenseArray> as_dense_tensor(PyObject* object);
 
 }  // namespace framelane

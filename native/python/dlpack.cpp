@@ -5,6 +5,8 @@
 namespace framelane {
 namespace {
 
+constexpr int32_t kHost = 1, kCuda = 2;
+
 struct Tensor {
   void* data;
   int32_t device_type, device_id;
@@ -58,7 +60,6 @@ void delete_unless_consumed(PyObject* capsule) {
 }
 
 std::pair<int32_t, int32_t> device_of(const Lease& lease) {
-  constexpr int32_t kHost = 1, kCuda = 2;
   return lease.region->gpu ? std::pair(kCuda, lease.region->gpu->ordinal) : std::pair(kHost, 0);
 }
 
@@ -138,6 +139,22 @@ void* stream_handle(PyObject* stream) {
 }
 
 }  // namespace
+
+std::optional<DenseArray> as_dense_tensor(PyObject* object) {
+  if (!PyCapsule_CheckExact(object)) return {};
+  const Tensor& tensor = tensor_in(object);
+  const ElementType type{tensor.code, static_cast<uint8_t>(tensor.bits / 8)};
+  if (tensor.device_type != kHost || tensor.lanes != 1 || tensor.bits % 8 != 0) return {};
+  uint64_t count = 1;
+  for (int32_t axis = tensor.ndim; axis-- > 0;) {
+    const int64_t length = tensor.shape[axis];
+    if (tensor.strides && length > 1 && uint64_t(tensor.strides[axis]) != count) return {};
+    count *= length;
+  }
+  if (!tensor.data && count > 0) return {};
+  return DenseArray{type, static_cast<const char*>(tensor.data) + tensor.byte_offset, tensor.shape,
+                    static_cast<size_t>(tensor.ndim)};
+}
 
 PyObject* dlpack_of(PyObject* self, PyObject* lease, PyObject* layout_object, bool writable,
                     PyObject* const* args, Py_ssize_t given, PyObject* keywords) {

@@ -262,7 +262,7 @@ PyObject* get_writable(PyObject* self, void*) { return PyBool_FromLong(!!as_draf
 PyObject* freeze_later(PyObject* self, PyObject* array) {
   return guarded([&]() -> nb::object {
     DraftObject& draft = as_draft(self);
-    if (!as_dense_array(array).dtype) raise(PyExc_TypeError, "expected a NumPy array");
+    if (!as_dense_array(array)) raise(PyExc_TypeError, "expected a NumPy array");
     if (!draft.named_arrays) draft.named_arrays = nb::list().release().ptr();
     nb::borrow<nb::list>(draft.named_arrays).append(nb::handle(array));
     return nb::none();

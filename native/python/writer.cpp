@@ -31,28 +31,70 @@ Annotations::Annotations(WriterObject& writer, PyObject* meta, PyObject* timesta
 
 namespace {
 
-// Empty when the array's bytes cannot go out as they are.
-nb::object layout_to_write(WriterObject& writer, PyObject* data, const DenseArray& array) {
-  if (array.dtype == writer.write_dtype) {
-    const auto& shape = as_layout(writer.write_layout).arrays[0].shape;
-    if (std::equal(shape.begin(), shape.end(), array.shape, array.shape + array.ndim)) {
-      return nb::borrow(writer.write_layout);
+// The arrays of one write.
+struct DenseFrame {
+  const DenseArray* arrays;
+  const std::string_view* names;
+  size_t count;
+  bool is_named, is_nested;
+};
+
+bool describes(const Layout& layout, const DenseFrame& frame) {
+  if (layout.arrays.size() != frame.count || layout.is_named != frame.is_named ||
+      layout.is_nested != frame.is_nested) {
+    return false;
+  }
+  for (size_t i = 0; i < frame.count; ++i) {
+    const Array& known = layout.arrays[i];
+    const DenseArray& given = frame.arrays[i];
+    if (!(known.type == given.type) || (frame.is_named && known.name != frame.names[i]) ||
+        !std::equal(known.shape.begin(), known.shape.end(), given.shape,
+                    given.shape + given.ndim)) {
+      return false;
     }
   }
-  nb::object dtype = nb::borrow(array.dtype);
-  nb::object layout = writer.hook("_layout_like", nb::handle(data));
-  if (layout.is_none()) return {};
-  Py_XSETREF(writer.write_layout, checked_layout(layout).release().ptr());
-  Py_XSETREF(writer.write_dtype, dtype.release().ptr());
-  return layout;
+  return true;
 }
 
-// The common write: one dense NumPy array into a host lane, with no Draft made.
-uint64_t write_dense(WriterObject& writer, const void* data, const Layout& layout,
-                     const Annotations& annotations, PyObject* timeout) {
+// Empty when the arrays make no frame. Python then says which one is at fault.
+nb::object layout_to_write(WriterObject& writer, const DenseFrame& frame) {
+  if (writer.write_layout && describes(as_layout(writer.write_layout), frame)) {
+    return nb::borrow(writer.write_layout);
+  }
+  std::vector<Array> arrays;
+  for (size_t i = 0; i < frame.count; ++i) {
+    const DenseArray& given = frame.arrays[i];
+    arrays.push_back({std::string(frame.is_named ? frame.names[i] : ""),
+                      given.type,
+                      {given.shape, given.shape + given.ndim}});
+  }
+  try {
+    nb::object layout = nb::cast(PythonLayout{
+        Layout::create(std::move(arrays), frame.is_named, frame.is_nested), {}, false});
+    Py_XSETREF(writer.write_layout, Py_NewRef(layout.ptr()));
+    return layout;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// The common write: dense host arrays into a host lane, with no Draft made. Returns the seq, or 0
+// when it has to be left to a Draft.
+uint64_t write_dense(WriterObject& writer, const DenseFrame& dense, const Annotations& annotations,
+                     PyObject* timeout) {
+  if (writer.context || writer.drafts_only) return 0;
+  const nb::object keep_layout = layout_to_write(writer, dense);
+  if (!keep_layout.is_valid()) return 0;
+  const Layout& layout = as_layout(keep_layout.ptr());
   const Loan loan = loan_slot(writer, layout, timeout);
   try {
-    const auto copy = [&] { copy_frame(loan.slot.data(), data, layout.size); };
+    const auto copy = [&] {
+      for (size_t i = 0; i < dense.count; ++i) {
+        const Array& array = layout.arrays[i];
+        if (array.size > 0)
+          copy_frame(loan.slot.data() + array.offset, dense.arrays[i].data, array.size);
+      }
+    };
     layout.size < kLongCopy ? copy() : without_gil(copy);
     Outgoing frame(*writer.core, layout, annotations.meta(), python_caller());
     return publish_frame(writer, frame, annotations, loan, Writer::Filled::kByWrite, {}, true);
@@ -70,16 +112,44 @@ PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObjec
     const auto [data, meta, timestamp, timeout, stream] = signature.parse(args, given, keywords);
     WriterObject& writer = as_writer(self);
     const Annotations annotations(writer, meta, timestamp);
-    const DenseArray array = as_dense_array(data);
-    if (array.dtype && !writer.context && !writer.drafts_only && stream == Py_None) {
-      if (const nb::object layout = layout_to_write(writer, data, array); layout.is_valid()) {
-        return nb::int_(
-            write_dense(writer, array.data, as_layout(layout.ptr()), annotations, timeout));
-      }
+    if (const auto array = as_dense_array(data)) {
+      const DenseFrame frame{&*array, nullptr, 1, false, false};
+      if (const uint64_t seq = write_dense(writer, frame, annotations, timeout))
+        return nb::int_(seq);
     }
     return writer.hook("_write_any", nb::handle(data),
                        nb::handle(or_none(annotations.encoded_meta.ptr())), nb::handle(timestamp),
                        nb::handle(timeout), nb::handle(stream));
+  });
+}
+
+// write_dense() for lists of arrays and names that Python has taken out of a value.
+PyObject* write_arrays(PyObject* self, PyObject* const* args, Py_ssize_t given) {
+  return guarded([&]() -> nb::object {
+    static constexpr Signature<6> signature{
+        "_write_dense", {"arrays", "names", "is_nested", "notes", "timestamp_ns", "timeout"}, 6, 6};
+    const auto [objects, texts, is_nested, notes, timestamp, timeout] =
+        signature.parse(args, given, nullptr);
+    WriterObject& writer = as_writer(self);
+    Annotations annotations(writer, Py_None, timestamp);
+    if (notes != Py_None) annotations.encoded_meta = nb::cast<nb::bytes>(nb::handle(notes));
+    std::vector<DenseArray> arrays;
+    for (const nb::handle object : nb::cast<nb::list>(nb::handle(objects))) {
+      auto array = as_dense_array(object.ptr());
+      if (!array && !(array = as_dense_tensor(object.ptr()))) return nb::int_(0);
+      arrays.push_back(*array);
+    }
+    std::vector<std::string_view> names;
+    for (size_t i = 0; texts != Py_None && i < arrays.size(); ++i) {
+      Py_ssize_t size;
+      PyObject* const text = PyList_GetItem(texts, i);
+      const char* const name = text ? PyUnicode_AsUTF8AndSize(text, &size) : nullptr;
+      if (!name) return {};
+      names.emplace_back(name, size);
+    }
+    const DenseFrame frame{arrays.data(), names.data(), arrays.size(), texts != Py_None,
+                           is_nested == Py_True};
+    return nb::int_(write_dense(writer, frame, annotations, timeout));
   });
 }
 
@@ -126,9 +196,9 @@ void end_dropped_lane(WriterObject& writer) {
 void dealloc(PyObject* self) {
   auto& writer = *reinterpret_cast<WriterObject*>(self);
   if (writer.core) end_dropped_lane(writer);
-  for (PyObject* member : {writer.core_object, writer.draft_type, writer.device, writer.label,
-                           writer.on_drop, writer.loan_shape, writer.loan_dtype, writer.loan_layout,
-                           writer.write_dtype, writer.write_layout}) {
+  for (PyObject* member :
+       {writer.core_object, writer.draft_type, writer.device, writer.label, writer.on_drop,
+        writer.loan_shape, writer.loan_dtype, writer.loan_layout, writer.write_layout}) {
     Py_XDECREF(member);
   }
   free_instance(self);
@@ -137,9 +207,10 @@ void dealloc(PyObject* self) {
 PyMethodDef methods[] = {
     {"write", as_method(write), METH_FASTCALL | METH_KEYWORDS,
      "write($self, data, *, meta=None, timestamp_ns=None, timeout=None, stream=None)\n--\n\n"
-     "Publish a copy of an array, or of a dict of named arrays, and return its seq.\n\n"
-     "`data` may be on any device and have any strides. It may be reused at once: on a GPU, in\n"
-     "the order of `stream`, which is by default the current stream of its library. A Frame\n"
+     "Publish a copy of an array, or of nested dicts, lists and tuples, and return its seq.\n\n"
+     "Their leaves are arrays, numbers, text, bool and None. Readers get them as `frame.value`.\n"
+     "Arrays may be on any device and have any strides. They may be reused at once: on a GPU, in\n"
+     "the order of `stream`, which is by default the current stream of their library. A Frame\n"
      "keeps its meta and timestamp, unless others are given.\n\n"
      "Raises:\n"
      "    Timeout: a FIFO reader's queue, or the pool under `max_bytes`, stayed full.\n"
@@ -151,6 +222,7 @@ PyMethodDef methods[] = {
      "fill the draft. If a slice or tensor of the draft is alive at publishing, readers get a\n"
      "copy. `protect=False` spares that, by your promise not to write to the draft afterwards.\n"
      "Waits and raises as write() does."},
+    {"_write_dense", as_method(write_arrays), METH_FASTCALL, nullptr},
     {"_bind", as_method(bind), METH_FASTCALL, nullptr},
     {}};
 

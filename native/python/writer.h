@@ -22,7 +22,7 @@ struct WriterObject {
 
   // Streams repeat their shape, so the last call's layout spares a call into Python.
   PyObject *loan_shape, *loan_dtype, *loan_layout;
-  PyObject *write_dtype, *write_layout;
+  PyObject* write_layout;
 
   template <class... Arguments>
   nb::object hook(const char* name, const Arguments&... arguments) {

@@ -118,7 +118,12 @@ _Arrays = Sequence[tuple[bytes, int, int, Sequence[int]]]
 
 class Layout:
     def __init__(
-        self, arrays: _Arrays, dtypes: Sequence[np.dtype[Any] | None], is_dict: bool, /
+        self,
+        arrays: _Arrays,
+        dtypes: Sequence[np.dtype[Any] | None],
+        is_dict: bool,
+        is_nested: bool,
+        /,
     ) -> None: ...
     @property
     def size(self) -> int: ...
@@ -126,7 +131,7 @@ class Layout:
     def is_one_numpy_array(self) -> bool: ...
     def _offsets(self) -> list[int]: ...
 
-def parse_layout(encoded: bytes, /) -> tuple[_Arrays, bool]: ...
+def parse_layout(encoded: bytes, /) -> tuple[_Arrays, bool, bool]: ...
 
 class Lease:
     @property
@@ -443,13 +448,24 @@ class WriterBase:
     ) -> int: ...
     def loan(
         self,
-        shape: layout.Shape | AnyMapping[str, tuple[layout.Shape, Any]],
+        shape: layout.Shape | AnyMapping[str, tuple[layout.Shape, Any]] | layout.Layout,
         dtype: Any = None,
         *,
         timeout: float | None = None,
         stream: Any = None,
         protect: bool = True,
     ) -> Draft: ...
+    def _write_dense(
+        self,
+        arrays: list[Any],
+        names: list[str] | None,
+        is_nested: bool,
+        notes: bytes | None,
+        timestamp_ns: SupportsIndex | None,
+        timeout: float | None,
+        /,
+    ) -> int:
+        """The seq, or 0 unless the lane is on the host and all the arrays are dense there."""
     def _bind(
         self,
         core: WriterCore,

@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framelane.errors import Error
-from framelane.lane.frame import Frame
-from framelane.lane.internal import layout_of_frame
 
 _YUV_FORMATS = ("nv12", "nv21", "yuv420p", "yuvj420p")
 # Where red, green and blue are in a pixel, by the start of FFmpeg's name for the format.
@@ -33,15 +31,6 @@ class Rendering(NamedTuple):
     """A private, contiguous RGB array of shape (height, width, 3)."""
     reading: str
     """How the array was understood, such as "BGR" or "depth 0.5 to 4"."""
-
-
-def arrays_of(frame: Frame) -> dict[str, Any]:
-    """By name. The array of a frame that is no dict has the empty one, and a dict may be empty."""
-    return (
-        {name: frame[name] for name in frame}
-        if layout_of_frame(frame).is_dict
-        else {"": frame.array}
-    )
 
 
 def to_rgb(

@@ -18,9 +18,9 @@ from framelane.bridge.session import configure, open_session
 KEY = wire.frames_key("cam")
 
 
-def head(shape=(4,), dtype="uint8", *, number=1, meta=None, dropped=0):
-    layout = msgspec.msgpack.encode([(None, dtype, shape)])
-    return wire.encode(wire.Head(number, layout, meta, 0, dropped, False))
+def head(shape=(4,), dtype="uint8", *, number=1, meta=None, dropped=0, outline=None):
+    layout = msgspec.msgpack.encode([(outline and "a", dtype, shape)])
+    return wire.encode(wire.Head(number, layout, meta, 0, dropped, False, outline))
 
 
 class Enough(Exception):
@@ -46,6 +46,8 @@ def stop_at_a_break(line):
         ([(head((0,)), b"1")], fl.ProtocolError, "more bytes"),
         ([(head(), b"12"), (head(number=2), b"34")], fl.ProtocolError, "fewer bytes"),
         ([(head(meta=b"\xc1"), b"1234")], fl.ProtocolError, "malformed meta"),
+        ([(head(outline=b"\x80"), b"1234")], fl.ProtocolError, "malformed value"),
+        ([(head(outline=b"\x91" * 100_000), b"1234")], fl.ProtocolError, "malformed value"),
         ([(head(dropped=1), b"1234")], fl.ProtocolError, "skipped"),
         ([(head(number=2), b"1234")], Enough, "lost"),
         ([(head(), b"12")], Enough, "gone"),

@@ -13,7 +13,7 @@ from bridges import (
     free_endpoint,
     write_until_blocked,
 )
-from support.arrays import assert_holds, pattern
+from support.arrays import assert_holds, nested_value, pattern
 from support.peers import checked_seq, have_written, start_writer, write_next
 from support.processes import eventually
 
@@ -44,6 +44,9 @@ def test_arrays_of_every_type_and_shape_arrive_with_their_meta(bridges):
     frames = [
         (every_type, {"exposure": 0.01, "raw": b"\xff", 3: [None, True]}),
         (mixed, "text"),
+        (nested_value(1), {"step": 1}),
+        (nested_value(2), None),
+        ([1, "no array"], None),
         ({}, bytes((1 << 20) - 5)),
         (pattern(4, (2160, 3840, 3)), None),
         (np.array(1.5), 0),

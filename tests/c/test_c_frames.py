@@ -44,6 +44,20 @@ def test_named_arrays_of_every_type_reach_python(lib, to_python):
     assert described(reader.read(DEADLINE_S).copy().items()) == described(sent.items())
 
 
+@pytest.mark.parametrize("meta", [None, {"step": 3}])
+def test_a_nested_value_comes_as_arrays_named_by_their_paths(lib, from_python, meta):
+    writer, reader = from_python
+    writer.write({"obs": {"rgb": CUBE, 2: [CUBE]}, "reward": 1.0, "obs/rgb": CUBE}, meta=meta)
+    frame = lib.read(reader)
+    info = lib.info(frame)
+    names = [lib.frame_array(frame, i).contents.name for i in range(info.array_count)]
+    assert names == [b"obs/rgb", b"obs/2/0", b"obs/rgb#2"]
+    assert np.array_equal(lib.view(frame, "obs/2/0"), CUBE)
+    expected = b"" if meta is None else msgspec.msgpack.encode(meta)
+    assert ctypes.string_at(info.meta, info.meta_size) == expected
+    lib.frame_release(frame, None)
+
+
 def test_named_arrays_of_every_type_come_from_python(lib, from_python):
     writer, reader = from_python
     sent = {name: CUBE.astype(name) for name in TYPES} | {"größe": np.array(2.5)}
@@ -221,7 +235,7 @@ def lengths(*numbers):
         ([("a", CUBE), ("a", CUBE)], "INVALID: .*name of its own"),
         ([("a", CUBE), (None, CUBE)], "INVALID: .*name of its own"),
         ([(b"\xff", CUBE)], "INVALID: .*UTF-8"),
-        ({str(i): CUBE for i in range(65)}, "LIMIT_EXCEEDED: .*64 arrays"),
+        ({str(i): CUBE for i in range(4097)}, "LIMIT_EXCEEDED: .*4096 arrays"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

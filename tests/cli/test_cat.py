@@ -91,6 +91,13 @@ def test_one_of_several_arrays_must_be_chosen(cat):
     assert cat([{}]) == (1, b"", ["framelane: frame 1 has no array to write"])
 
 
+def test_an_array_of_a_nested_value_is_chosen_by_its_path(cat):
+    value = {"obs": {"rgb": pattern(0), "depth": [pattern(1)]}, "reward": 1.0}
+    assert cat([value], "--array", "obs/depth/0")[:2] == (0, pattern(1).tobytes())
+    assert '"obs/rgb", "obs/depth/0". Choose one' in cat([value])[2][0]
+    assert cat([(pattern(2), "label")])[:2] == (0, pattern(2).tobytes())
+
+
 @pytest.mark.parametrize("goes_on", [True, False])
 def test_a_closed_pipe_is_a_quiet_end_even_with_no_next_frame(goes_on):
     frame = pattern(0, (1000, 1000, 3) if goes_on else (8, 8, 3))

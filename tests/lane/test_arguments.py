@@ -17,15 +17,14 @@ SELF_CONTAINING.append(SELF_CONTAINING)
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda w: w.write([1, 2]), TypeError, "numpy.asarray"),
+        (lambda w: w.write({1, 2}), TypeError, "numpy.asarray"),
         (lambda w: w.write("text"), TypeError, "not str"),
         (lambda w: w.write(np.array(["a"])), TypeError, "numbers or booleans"),
         (lambda w: w.write(np.array([None])), TypeError, "numbers or booleans"),
         (lambda w: w.write(np.zeros(2, "i4,f4")), TypeError, "dict of arrays"),
         (lambda w: w.write(np.ma.array([1, 2], mask=[0, 1])), TypeError, "mask"),
-        (lambda w: w.write({1: b"x"}), TypeError, "named by strings"),
-        (lambda w: w.write({"a": {"b": b"x"}}), TypeError, "not dict"),
-        (lambda w: w.write({str(i): b"x" for i in range(65)}), fl.LimitExceeded, "64 arrays"),
+        (lambda w: w.loan({1: (2, "uint8")}), TypeError, "named by strings"),
+        (lambda w: w.write({str(i): b"x" for i in range(4097)}), fl.LimitExceeded, "4096 arrays"),
         (lambda w: w.write(np.zeros((1,) * 17)), fl.LimitExceeded, "16 dimensions"),
         (lambda w: w.write(b"x", meta=bytes(1 << 20)), fl.LimitExceeded, "1048576"),
         (lambda w: w.write(b"x", meta=np.zeros(2)), TypeError, "dict frame"),

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 
+import msgspec
 import pytest
 from peers.faulty import (
     BLOCK_CONTENT,
@@ -222,6 +223,42 @@ def test_a_frame_in_a_block_that_never_comes_is_never_shown(faulty, reader, reco
     faulty.socket.close()
     with pytest.raises(fl.PeerDied):
         reader.read(5)
+
+
+def outlined(outline):
+    encoded = outline if isinstance(outline, bytes) else msgspec.msgpack.encode(outline)
+    return len(encoded).to_bytes(4, "little") + encoded
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        b"",
+        b"\x01",
+        b"\xff\xff\xff\xff\x80",
+        outlined(b"\xc1"),
+        outlined(["array", 0]),
+        outlined({}),
+        outlined({"a": ["array", 1]}),
+        outlined({"a": ["array", False]}),
+        outlined(["list", ["array", 0], ["array", 0]]),
+        outlined(["list", ["array", 0], ["array", 1]]),
+        outlined(["set", ["array", 0]]),
+        outlined(["list", ["array", 0], b"bytes"]),
+        outlined(["list", ["array", 0], []]),
+        outlined({1.5: ["array", 0]}),
+        outlined(b"\x81\x01" * 33 + msgspec.msgpack.encode(["array", 0])),
+    ],
+)
+def test_a_malformed_value_is_an_error_for_that_frame_alone(faulty, reader, notes):
+    layout = layout_bytes((b"a", 1, 1, [1]), is_named=2)
+    faulty.publish(Record(layout=layout, meta=notes))
+    frame = reader.read(5)
+    for use in (lambda: frame.value, frame.copy, frame.keys, lambda: frame["a"]):
+        with pytest.raises(fl.ProtocolError, match="malformed value"):
+            use()
+    faulty.publish(Record(layout=layout, meta=outlined(["tuple", ["array", 0], 5])))
+    assert reader.read(5).value[1] == 5
 
 
 def test_a_view_outlives_a_block_that_is_dropped_too_early(faulty, reader):

@@ -13,7 +13,7 @@ import zstandard
 from mcap.reader import NonSeekingReader, make_reader
 from mcap.writer import CompressionType, Writer
 from recordings import played, recorded
-from support.arrays import assert_holds, assert_same, pattern
+from support.arrays import assert_holds, assert_same, nested_value, pattern
 
 import framelane as fl
 from framelane._output import OutputFile
@@ -23,6 +23,7 @@ from framelane.recording.mcap_source import Recording
 
 # Written by the first release. It must open for ever, so never make it again.
 VERSION_1 = Path(__file__).with_name("version1.mcap")
+NESTED = Path(__file__).with_name("version1_nested.mcap")  # The first with "value". Keep it too.
 MANUAL = Path(__file__).parents[2] / "docs" / "recording.md"
 
 
@@ -266,3 +267,30 @@ def test_a_file_is_replaced_only_if_asked_even_if_it_appears_late(tmp_path):
     with recorded(path, overwrite=True) as writer:
         writer.write(pattern(0))
     assert (len(read(path)), list(tmp_path.iterdir())) == (1, [path])
+
+
+def test_nested_values_are_played_as_they_were_recorded(tmp_path, device):
+    many = [pattern(i, (2,)) for i in range(4096)]
+    frames = [(nested_value(1), {"step": 1}), (nested_value(2), None), ((), 0), (many, None)]
+    with recorded(tmp_path / "run.mcap", device=device) as writer:
+        for value, meta in frames:
+            writer.write(value, meta=meta)
+    with played(tmp_path / "run.mcap", "--speed", 0) as (reader, _):
+        for frame, (value, meta) in zip(reader, frames, strict=True):
+            assert_holds(frame, value)
+            assert frame.meta == meta
+
+
+def test_the_first_recording_of_a_nested_value_still_plays():
+    with played(NESTED) as (reader, _):
+        (frame,) = reader
+    assert frame.meta == {"step": 1}
+    ramp = np.arange(6, dtype="uint8").reshape(2, 3)
+    assert_holds(frame, {"obs": {"rgb": ramp}, 7: (0.5, [None, True, "é", 1j, ramp[0]])})
+
+
+@pytest.mark.parametrize("value", [None, {}, ["list", ["array", 1]], ["array", 0]])
+def test_a_value_that_does_not_match_its_arrays_is_damage(tmp_path, value):
+    write_with_stock_mcap(tmp_path / "run.mcap", [message({"name": "a"}, value=value)])
+    with pytest.raises(RecordingError, match="malformed value"):
+        read(tmp_path / "run.mcap")

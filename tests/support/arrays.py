@@ -34,11 +34,30 @@ def assert_same(array, expected):
     assert array.tobytes() == expected.tobytes()
 
 
-def assert_holds(frame, data):
-    copy = frame.copy()
-    if isinstance(data, dict):
-        assert list(copy) == list(data)
-        for name in data:
-            assert_same(copy[name], data[name])
+def assert_value(value, expected):
+    """The same containers, keys, order, scalars and arrays."""
+    if isinstance(expected, np.ndarray | np.generic):
+        assert_same(value, expected)
+        return
+    assert type(value) is type(expected)
+    if isinstance(expected, dict):
+        assert list(value) == list(expected)
+        assert_value(list(value.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(value, expected, strict=True):
+            assert_value(*pair)
     else:
-        assert_same(copy, data)
+        assert repr(value) == repr(expected)
+
+
+def assert_holds(frame, data):
+    assert_value(frame.copy(), data)
+
+
+def nested_value(seed=0):
+    """It has every kind of container, key and leaf."""
+    return {
+        "obs": {"rgb": pattern(seed, (8, 8, 3)), "joints": [pattern(seed, (2,), "int16"), ()]},
+        "reward": seed + 0.5,
+        7: (np.zeros((0, 3)), [True, None, -seed, "größe", 1 + 2j], {}),
+    }

@@ -5,6 +5,7 @@ from support.commands import refusal, run, run_here
 from viewers import flat
 
 import framelane as fl
+from framelane.viewer.contents import sketch
 
 SNAPSHOT = "view", "cam", "--snapshot"
 
@@ -19,6 +20,17 @@ def test_a_png_has_the_exact_pixels_of_every_picture(tmp_path, device):
     assert saved.shape == (33, 58, 3)
     np.testing.assert_array_equal(saved[:, :47], colour)
     np.testing.assert_array_equal(saved[:20, 47:, 1], grey)
+
+
+def test_the_pictures_and_scalars_of_a_nested_value_are_shown(tmp_path, device):
+    colour, path = pattern(1, (33, 47, 3)), tmp_path / "nested.png"
+    with fl.Writer("cam", device=device) as writer, fl.Reader("cam") as reader:
+        writer.write(({"rgb": colour, "reward": 0.5}, "done"), meta={"step": 3})
+        assert run_here(*SNAPSHOT, path) == 0
+        note = sketch("cam", reader.read(5), (64, 64)).note
+    np.testing.assert_array_equal(np.asarray(Image.open(path)), colour)
+    assert [(array.name, array.has_image) for array in note.arrays] == [("0/rgb", True)]
+    assert note.meta == [("0/reward", "0.5"), ("1", "done"), ("step", "3")]
 
 
 def test_a_file_is_replaced_only_when_asked_and_only_by_a_whole_image(tmp_path, capsys):

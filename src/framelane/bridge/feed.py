@@ -16,6 +16,7 @@ from framelane.lane.internal import (
     encoded_meta_of,
     has_default_timestamp,
     layout_of_frame,
+    outline_of,
     raw_arrays,
 )
 from framelane.lane.reader import Reader
@@ -142,6 +143,7 @@ class Feed:
             frame.timestamp_ns,
             frame.dropped,
             is_default_timestamp=has_default_timestamp(frame),
+            outline=outline_of(frame),
         )
         self._send(head, next(chunks, b""))
         for chunk in chunks:

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Callable
 
-import msgspec
 import zenoh
 
 from framelane.bridge import wire
 from framelane.bridge.stream import Stream
-from framelane.errors import PeerDied, ProtocolError
+from framelane.errors import LimitExceeded, PeerDied, ProtocolError
 from framelane.lane.frame import Draft
-from framelane.lane.internal import decode_meta, fail, loan_like, raw_arrays, set_timestamp, skip
+from framelane.lane.internal import checked_notes, fail, loan_like, raw_arrays, set_timestamp, skip
 from framelane.lane.writer import Writer
 
 _PAUSE_AFTER_BREAK_S = 0.2
@@ -68,7 +67,6 @@ class Importer:
                         raise ProtocolError("the exporter sent a message out of turn")
                     self._skip(writer, piece.dropped)
                     with _loan_for(piece, writer) as draft:
-                        draft.meta = _checked_meta(piece)
                         stamp = _local_timestamp(piece, stream)
                         set_timestamp(draft, stamp, is_default=piece.is_default_timestamp)
                         _fill(draft, chunk, stream)
@@ -82,19 +80,15 @@ class Importer:
         skip(writer, count)
 
 
-def _checked_meta(head: wire.Head) -> msgspec.Raw | None:
-    if head.meta is None:
-        return None
-    decode_meta(head.meta)
-    return msgspec.Raw(head.meta)
-
-
 def _loan_for(head: wire.Head, writer: Writer) -> Draft:
     try:
-        layout = wire.decode_layout(head.layout)
-    except ValueError as error:
+        layout = wire.decode_layout(head.layout, head.outline is not None)
+        notes = checked_notes(layout, head.outline, head.meta)
+    except (ValueError, LimitExceeded) as error:
         raise ProtocolError(f"the exporter sent a malformed layout: {str(error)[:200]}") from None
-    return loan_like(layout, writer)
+    draft = loan_like(layout, writer)
+    draft.meta = notes
+    return draft
 
 
 def _fill(draft: Draft, chunk: bytes, stream: Stream) -> None:

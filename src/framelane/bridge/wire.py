@@ -65,6 +65,7 @@ class Head(_Piece):
     timestamp_ns: _Nanoseconds
     dropped: _Count
     is_default_timestamp: bool  # Only then is it known to be on the exporter's clock.
+    outline: Annotated[bytes, msgspec.Meta(max_length=MAX_META_BYTES)] | None = None  # If nested.
 
 
 class More(_Piece):
@@ -127,9 +128,9 @@ def _decode(decoder: msgspec.msgpack.Decoder[_T], data: zenoh.ZBytes | None) -> 
 
 
 @functools.lru_cache(maxsize=256)
-def decode_layout(encoded: bytes) -> Layout:
+def decode_layout(encoded: bytes, is_nested: bool) -> Layout:
     """Raises ValueError for anything that is not a layout within the limits."""
     try:
-        return layout_of(msgspec.msgpack.decode(encoded, type=tuple[ArraySpec, ...]))
+        return layout_of(msgspec.msgpack.decode(encoded, type=tuple[ArraySpec, ...]), is_nested)
     except (msgspec.DecodeError, LimitExceeded) as error:
         raise ValueError(str(error)) from None

@@ -157,7 +157,8 @@ class FmvkOutput:
     def check(self, layout: Layout) -> Layout:
         spec = None if layout.is_dict else layout.specs[0]
         if spec is None or spec.dtype != "uint8" or spec.shape[2:] != (4,) or 0 in spec.shape:
-            found = "named arrays" if spec is None else f"{spec.shape} {spec.dtype}"
+            several = "a nested value" if layout.is_nested else "named arrays"
+            found = several if spec is None else f"{spec.shape} {spec.dtype}"
             raise ValueError(
                 f"an FMVK frame is (height, width, 4) uint8, not {found}. Convert it to RGBA, or "
                 'use an "ivshmem:" lane.'

@@ -1,19 +1,28 @@
 """Frame, what a reader gets, and Draft, a frame that the writer is still filling."""
 
-from collections.abc import Iterator, KeysView
+import contextlib
+import functools
+import reprlib
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framelane import _native
-from framelane.errors import Closed
+from framelane.errors import Closed, ProtocolError
 from framelane.lane.meta import decode_meta
+from framelane.lane.values import ArrayAt, build, split_notes, template_of
 from framelane.memory import transfer, view
 from framelane.memory.cuda import streams
 from framelane.memory.cuda.driver import Gpu
 from framelane.memory.device import resolve_device
 from framelane.memory.layout import ArraySpec, Layout
+
+_LISTED = 16  # Arrays or keys, in a message.
+
+_brief = reprlib.Repr()
+_brief.maxlist, _brief.maxstring = _LISTED, 80
 
 
 class Contents:
@@ -45,23 +54,25 @@ class Contents:
         """The size of all the arrays together."""
         return self._layout.nbytes
 
-    def keys(self) -> KeysView[str]:
-        """The names of the arrays. There are none when a single array was written."""
-        return self._layout.indices.keys()
+    def keys(self) -> KeysView[Any]:
+        """The keys of the dict. There are none when a single array was written."""
+        return self._entries().keys()
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.keys())
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.keys()
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys()
 
-    def __getitem__(self, name: str) -> Any:
-        """The array of that name, with no copy, of the same kind as `.array`."""
-        if not isinstance(name, str):
-            raise TypeError(f"only names go in these brackets. For elements use .array[{name!r}].")
-        if name not in self._layout.indices:
-            raise KeyError(f"there is no array {name!r}, only {list(self.keys()) or '.array'}")
-        return self._array_at(self._layout.indices[name], named=True)
+    def __getitem__(self, key: str | int) -> Any:
+        """That item of the dict. Arrays come with no copy, and of the same kind as `.array`."""
+        entries = self._entries()
+        if not self._layout.is_dict and not isinstance(key, str):
+            raise TypeError(f"only names go in these brackets. For elements use .array[{key!r}].")
+        if key not in entries:
+            known = _brief.repr(list(entries)) if self._layout.is_dict else ".array"
+            raise KeyError(f"there is no array {key!r}, only {known}")
+        return build(entries[key], self._named_array_at)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self._only_array()
@@ -78,11 +89,24 @@ class Contents:
             raise self._gone()
         return lease
 
+    def _template(self) -> Any:
+        return template_of(self._layout, None)
+
+    def _entries(self) -> dict[Any, Any]:
+        template = self._template()
+        if type(template) is dict:
+            return template
+        if type(template) is ArrayAt:
+            return {}
+        raise TypeError(f"this frame holds a {type(template).__name__}, not a dict. Use .value.")
+
     def _only_spec(self) -> ArraySpec:
+        if self._layout.is_nested:
+            raise TypeError("this frame holds a nested value, not one array. Use .value.")
         if self._layout.is_dict:
             raise TypeError(
-                f"this {type(self).__name__.lower()} holds the named arrays {list(self.keys())}. "
-                'Choose one with ["name"].'
+                f"this {type(self).__name__.lower()} holds the named arrays "
+                f'{_brief.repr(list(self.keys()))}. Choose one with ["name"].'
             )
         return self._layout.specs[0]
 
@@ -95,6 +119,9 @@ class Contents:
         # A single array can go through DLPack as its frame, and so stays a plain ndarray.
         is_read_only = named and type(array) is np.ndarray and not self._writable
         return array.view(view.ReadOnlyArray) if is_read_only else array
+
+    def _named_array_at(self, index: int) -> Any:
+        return self._array_at(index, named=True)
 
     def _export(
         self,
@@ -114,16 +141,19 @@ class Contents:
         streams.name(lease, lease.gpu, streams.as_stream(stream))
 
     def _describe(self) -> str:
-        parts = (
+        specs = self._layout.specs
+        parts = [
             f"{'' if name is None else f'{name!r}: '}{shape} {dtype}"
-            for name, dtype, shape in self._layout.specs
-        )
-        return ", ".join(parts)
+            for name, dtype, shape in specs[:_LISTED]
+        ]
+        if len(specs) > _LISTED:
+            parts.append(f"and {len(specs) - _LISTED} more")
+        return ", ".join(parts) or "no array"
 
 
 @_native.specialize
 class Frame(_native.FrameBase, Contents):
-    """One published array or dict of arrays, in the writer's memory.
+    """One published value, whose arrays lie in the writer's memory. That of a dict is a Mapping.
 
     The frame is held until it is released or collected and every view taken from it has died.
     A view keeps its content for as long as it lives, whatever happens to the lane. Only
@@ -133,7 +163,38 @@ class Frame(_native.FrameBase, Contents):
     __slots__ = ()
 
     _writable = False
-    _decode_meta = staticmethod(decode_meta)
+
+    @property
+    def value(self) -> Any:
+        """What was written, in the same form, with views for its arrays."""
+        if not self._layout.is_dict:
+            return self.array
+        return build(self._template(), self._named_array_at)
+
+    def get(self, key: str | int, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def items(self) -> ItemsView[Any, Any]:
+        return ItemsView(self._as_mapping())
+
+    def values(self) -> ValuesView[Any]:
+        return ValuesView(self._as_mapping())
+
+    def __len__(self) -> int:
+        return len(self._as_mapping().keys())
+
+    def __bool__(self) -> bool:
+        return True
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            """isinstance() asks this too, so that only the frames of dicts are Mappings."""
+            with contextlib.suppress(ProtocolError):
+                if self._layout is not None and type(self._template()) is dict:
+                    return _DictFrame
+            return type(self)
 
     def valid(self) -> bool:
         """Whether all that was taken from this frame so far is right. Ask after using it.
@@ -144,10 +205,9 @@ class Frame(_native.FrameBase, Contents):
         return self._connection is None or not self._connection.is_revoked
 
     def copy(self) -> Any:
-        """A private, writable NumPy array, or a dict of them. It holds no slot."""
-        lease, layout = self._held(), self._layout
-        arrays = [transfer.to_numpy(lease, layout, i) for i in range(len(layout.specs))]
-        return dict(zip(self.keys(), arrays, strict=True)) if layout.is_dict else arrays[0]
+        """The value, with private, writable NumPy arrays. It holds no slot."""
+        copy_at = functools.partial(transfer.to_numpy, self._held(), self._layout)
+        return build(self._template(), copy_at)
 
     def to(self, device: str) -> Self:
         """This frame if it is on `device`, and otherwise a copy there, which holds no slot."""
@@ -158,6 +218,18 @@ class Frame(_native.FrameBase, Contents):
         state = "" if self._lease else ", released"
         return f"<Frame {self.seq}: {self._describe()} on {self.device}{state}>"
 
+    def _template(self) -> Any:
+        return template_of(self._layout, self._encoded_meta)
+
+    def _as_mapping(self) -> Any:
+        if type(self._template()) is not dict:
+            raise TypeError("this frame holds no dict. Use .value.")
+        return self
+
+    def _decode_meta(self, notes: bytes) -> Any:
+        encoded = split_notes(self._layout, notes)[1] if self._layout.is_nested else notes
+        return None if encoded is None else decode_meta(encoded)
+
     def _moved_to(self, gpu: Gpu | None) -> Self:
         lease = transfer.relocate(self._held(), self._layout, gpu)
         moved = self._relocated(lease)
@@ -167,6 +239,13 @@ class Frame(_native.FrameBase, Contents):
 
     def _gone(self) -> Closed:
         return Closed(f"frame {self.seq} was released. Take its array, or a copy, before that.")
+
+
+@Mapping.register
+class _DictFrame(Frame):
+    """What the frame of a dict gives as its `__class__`. It has no instances."""
+
+    __slots__ = ()
 
 
 @_native.specialize

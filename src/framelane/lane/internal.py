@@ -4,7 +4,9 @@ import operator
 import select
 import weakref
 from collections.abc import Callable
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from framelane import _native
@@ -15,6 +17,14 @@ from framelane.lane.address import Address
 from framelane.lane.frame import Contents, Draft, Frame
 from framelane.lane.meta import MAX_META_BYTES, decode_meta, encode_meta
 from framelane.lane.reader import Reader, reader_options
+from framelane.lane.values import (
+    Flattened,
+    join_notes,
+    require_flat,
+    scalars_in,
+    split_notes,
+    template_of,
+)
 from framelane.lane.waiting import armed, check_timeout
 from framelane.lane.writer import Writer
 from framelane.memory.layout import Layout
@@ -25,7 +35,9 @@ __all__ = [
     "PrivateReader",
     "PrivateWriter",
     "ReaderSet",
+    "arrays_by_name",
     "check_timeout",
+    "checked_notes",
     "decode_meta",
     "encode_meta",
     "encoded_meta_of",
@@ -34,9 +46,11 @@ __all__ = [
     "layout_of_frame",
     "lease_of",
     "loan_like",
+    "outline_of",
     "published_ns_of",
     "raw_arrays",
     "reset_timestamp",
+    "scalars_by_name",
     "set_timestamp",
     "skip",
 ]
@@ -46,10 +60,39 @@ _MAX_SKIPPED = 1 << 62
 
 layout_of_frame: Callable[[Contents], Layout] = operator.attrgetter("_layout")
 lease_of: Callable[[Contents], _native.Lease] = Contents._held
-encoded_meta_of: Callable[[Frame], bytes | None] = operator.attrgetter("_encoded_meta")
 published_ns_of: Callable[[Frame], int] = operator.attrgetter("_published_ns")
 # Whether its timestamp is a time on this machine's monotonic clock, and not one that a user chose.
 has_default_timestamp: Callable[[Frame], bool] = operator.attrgetter("_is_monotonic")
+
+
+def encoded_meta_of(frame: Frame) -> bytes | None:
+    return split_notes(frame._layout, frame._encoded_meta)[1]
+
+
+def outline_of(frame: Frame) -> bytes | None:
+    """None unless its value is nested. Raises ProtocolError."""
+    frame._template()
+    return split_notes(frame._layout, frame._encoded_meta)[0]
+
+
+def checked_notes(
+    layout: Layout, outline: bytes | None, encoded_meta: bytes | None
+) -> msgspec.Raw | None:
+    """The `meta` for a draft from `loan_like`. Raises ProtocolError or LimitExceeded."""
+    if encoded_meta is not None:
+        decode_meta(encoded_meta)
+    notes = join_notes(outline, encoded_meta)
+    template_of(layout, notes)
+    return None if notes is None else msgspec.Raw(notes)
+
+
+def arrays_by_name(frame: Frame) -> dict[str, Any]:
+    """Those of a nested value go by their paths, and a frame's only array by the empty name."""
+    return {spec.name or "": frame._array_at(i) for i, spec in enumerate(frame._layout.specs)}
+
+
+def scalars_by_name(frame: Frame) -> dict[str, Any]:
+    return dict(scalars_in(frame._template()))
 
 
 def set_timestamp(draft: Draft, timestamp_ns: int, *, is_default: bool) -> None:
@@ -73,10 +116,7 @@ def raw_arrays(contents: Contents) -> list[memoryview]:
 
 def loan_like(layout: Layout, writer: Writer) -> Draft:
     """The caller may keep `raw_arrays` of it, but must not write to them after publishing."""
-    if layout.is_dict:
-        named = {name or "": (shape, dtype) for name, dtype, shape in layout.specs}
-        return writer.loan(named, protect=False)
-    return writer.loan(layout.specs[0].shape, layout.specs[0].dtype, protect=False)
+    return writer.loan(layout, protect=False)
 
 
 def skip(writer: Writer, count: int) -> None:
@@ -118,6 +158,10 @@ class PrivateWriter(Writer):
     def close_at_once(self, failure: str | None = None) -> None:
         """Without waiting for the GPU."""
         self._core.close(failure)
+
+    def _flatten(self, value: Any) -> Flattened:
+        require_flat(value, "a call carries an array or a dict of arrays")
+        return Flattened(value)
 
 
 @_native.specialize

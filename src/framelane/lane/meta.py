@@ -11,7 +11,7 @@ from framelane.errors import LimitExceeded, ProtocolError
 MAX_META_BYTES = _native.MAX_NOTE_SIZE
 
 _SCALARS = frozenset([str, int, float, bool, bytes, type(None)])
-_UNDECODABLE = msgspec.DecodeError, ValueError, TypeError, RecursionError, OverflowError
+UNDECODABLE = msgspec.DecodeError, ValueError, TypeError, RecursionError, OverflowError
 
 
 def _plain(value: object) -> object:
@@ -57,7 +57,7 @@ def encode_meta(meta: object) -> bytes:
 def _require_readable(encoded: bytes) -> None:
     try:
         as_read = _encoder.encode(_decoder.decode(encoded))
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         raise ValueError(
             f"no reader could decode this meta ({error}). Use strings or numbers as keys, and "
             "JSON-like data or bytes as values."
@@ -73,5 +73,5 @@ def _require_readable(encoded: bytes) -> None:
 def decode_meta(encoded: bytes) -> Any:
     try:
         return _decoder.decode(encoded)
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         raise ProtocolError(f"the writer sent malformed meta: {error}") from None

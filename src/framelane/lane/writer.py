@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 import msgspec
-from numpy.typing import NDArray
+import numpy as np
 
 from framelane import _native
 from framelane.lane import endings
@@ -18,12 +18,12 @@ from framelane.lane.fmvk import FmvkDraft, FmvkOutput
 from framelane.lane.frame import Contents, Draft, Frame
 from framelane.lane.meta import encode_meta
 from framelane.lane.stats import WriterStats, writer_stats
+from framelane.lane.values import Flattened, is_container, join_notes
 from framelane.lane.waiting import keep_trying
 from framelane.memory import transfer
 from framelane.memory.device import ordinal_of, resolve_device
-from framelane.memory.dtypes import element_type
-from framelane.memory.layout import Layout, Shape, as_name, layout_for
-from framelane.memory.source import GpuSource, describe
+from framelane.memory.layout import ArraySpec, Layout, Shape, layout_at, layout_for
+from framelane.memory.source import GpuSource, describe_at, for_native_copy
 
 _MAX_READERS = 256
 
@@ -176,12 +176,11 @@ class Writer(_native.WriterBase):
     _encode_meta = staticmethod(encode_meta)
 
     def _layout_for(self, shape: Any, dtype: Any) -> Layout:
-        layout = layout_for(shape, dtype)
+        layout = shape if isinstance(shape, Layout) else layout_for(shape, dtype)
         return self._fmvk.check(layout) if self._fmvk else layout
 
-    def _layout_like(self, array: NDArray[Any]) -> Layout | None:
-        element = element_type(array.dtype)
-        return layout_for(array.shape, element.name) if array.dtype.isnative else None
+    def _flatten(self, value: Any) -> Flattened:
+        return Flattened(value)
 
     def _write_any(
         self,
@@ -191,27 +190,41 @@ class Writer(_native.WriterBase):
         timeout: float | None,
         stream: Any,
     ) -> int:
+        capsule = for_native_copy(data)
+        if capsule is not data and (
+            seq := self._write_dense([capsule], None, False, encoded_meta, timestamp_ns, timeout)
+        ):
+            return seq
         is_monotonic = False
         if isinstance(data, Frame):
             if encoded_meta is None and data.meta is not None and not self._fmvk:
                 encoded_meta = encode_meta(data.meta)
             if timestamp_ns is None:
                 timestamp_ns, is_monotonic = data.timestamp_ns, data._is_monotonic
-        if isinstance(data, Contents):
+            data = data.value
+        elif isinstance(data, Contents):
             data = dict(data) if data._layout.is_dict else data._only_array()
-        if isinstance(data, Mapping):
-            named = {as_name(name): describe(array, stream) for name, array in data.items()}
-            sources = list(named.values())
-            shapes = {name: (source.shape, source.element.name) for name, source in named.items()}
-            draft = self.loan(shapes, timeout=timeout, protect=False)
+
+        if is_container(data):
+            flat = self._flatten(data)
+            notes, is_nested = join_notes(flat.outline, encoded_meta), flat.outline is not None
+            if self.device == "cpu" and not is_monotonic:
+                arrays = [a if type(a) is np.ndarray else for_native_copy(a) for a in flat.arrays]
+                seq = self._write_dense(arrays, flat.names, is_nested, notes, timestamp_ns, timeout)
+                if seq:
+                    return seq
+            paths, arrays, names = flat.paths, flat.arrays, list[str | None](flat.names)
         else:
-            sources = [describe(data, stream)]
-            draft = self.loan(
-                sources[0].shape, sources[0].element.name, timeout=timeout, protect=False
-            )
+            paths, arrays, names, notes, is_nested = [()], [data], [None], encoded_meta, False
+        sources = [describe_at(p, array, stream) for p, array in zip(paths, arrays, strict=True)]
+        specs = tuple(
+            ArraySpec(name, source.element.name, source.shape)
+            for name, source in zip(names, sources, strict=True)
+        )
+        draft = self.loan(layout_at(paths, specs, is_nested), timeout=timeout, protect=False)
         with draft:
             draft._copied = True
-            draft.meta = None if encoded_meta is None else msgspec.Raw(encoded_meta)
+            draft.meta = None if notes is None else msgspec.Raw(notes)
             draft.timestamp_ns, draft._is_monotonic = timestamp_ns, is_monotonic
             for offset, source in zip(draft._layout.offsets, sources, strict=True):
                 transfer.fill(draft._held(), offset, source)

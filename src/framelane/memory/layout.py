@@ -1,14 +1,17 @@
 """Where a frame's arrays lie in its slot: dense, in order, and aligned."""
 
+import contextlib
 import functools
+import json
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
 from framelane import _native
+from framelane.errors import LimitExceeded
 from framelane.memory.dtypes import BY_CODE, BY_NAME, ElementType, element_type
 
 MAX_ARRAYS = _native.MAX_ARRAYS
@@ -19,6 +22,7 @@ _LONGEST = 1 << 62
 _native.load_numpy()
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
+Path = tuple[Any, ...]  # The keys and indices that lead to a part of a value.
 
 
 class ArraySpec(NamedTuple):
@@ -38,9 +42,11 @@ class ArraySpec(NamedTuple):
 class Layout(_native.Layout):
     """Raises ValueError, or LimitExceeded. native/protocol/arrays.h has the limits."""
 
-    def __init__(self, specs: tuple[ArraySpec, ...]) -> None:
+    def __init__(self, specs: tuple[ArraySpec, ...], is_nested: bool = False) -> None:
         self.specs = specs
-        self.is_dict = len(specs) != 1 or specs[0].name is not None
+        self.is_nested = is_nested  # An outline then says where the arrays go. See lane/values.py.
+        # Whether the arrays have names, as those of a nested value do.
+        self.is_dict = is_nested or len(specs) != 1 or specs[0].name is not None
         arrays = []
         for name, dtype, shape in specs:
             if name is None and self.is_dict:
@@ -49,7 +55,7 @@ class Layout(_native.Layout):
                 raise ValueError(f"unknown dtype {dtype[:40]!r}")
             lengths = [max(-_LONGEST, min(length, _LONGEST)) for length in shape]
             arrays.append(((name or "").encode(), element.code, element.itemsize, lengths))
-        super().__init__(arrays, [spec.element.numpy for spec in specs], self.is_dict)
+        super().__init__(arrays, [spec.element.numpy for spec in specs], self.is_dict, is_nested)
         self.indices = {spec.name: i for i, spec in enumerate(specs) if spec.name is not None}
         self.nbytes = sum(spec.nbytes for spec in specs)
         self.offsets = self._offsets()
@@ -65,13 +71,45 @@ layout_of = functools.lru_cache(maxsize=256)(Layout)
 @functools.lru_cache(maxsize=256)
 def decode_layout(encoded: bytes) -> Layout:
     """Of a frame that a reader has found."""
-    arrays, is_dict = _native.parse_layout(encoded)
+    arrays, is_dict, is_nested = _native.parse_layout(encoded)
     return layout_of(
         tuple(
             ArraySpec(name.decode() if is_dict else None, BY_CODE[code, size].name, tuple(shape))
             for name, code, size, shape in arrays
-        )
+        ),
+        is_nested,
     )
+
+
+def spell_path(path: Path) -> str:
+    """As in ["info"]["when"] or [0][3]."""
+    keys = (json.dumps(k[:80], ensure_ascii=False) if isinstance(k, str) else k for k in path)
+    return "".join(f"[{key}]" for key in keys).encode(errors="backslashreplace").decode()
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Makes an error say which part of a value it is about."""
+    try:
+        yield
+    except Exception as error:
+        if path and len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{spell_path(path)}: {error.args[0]}",)
+        elif path:
+            error.add_note(f"This is about {spell_path(path)}.")
+        raise
+
+
+def layout_at(paths: Sequence[Path], specs: tuple[ArraySpec, ...], is_nested: bool) -> Layout:
+    """Like `layout_of`, but an error about one array names its path."""
+    try:
+        return layout_of(specs, is_nested)
+    except (ValueError, LimitExceeded) as error:
+        failure = error
+    for path, spec in zip(paths, specs, strict=True):
+        with naming(path):
+            Layout((spec,))
+    raise failure
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
@@ -93,7 +131,14 @@ def layout_for(shape: Shape | Mapping[str, tuple[Shape, Any]], dtype: Any) -> La
         return layout_of((_spec(None, shape, dtype),))
     if dtype is not None or any(not isinstance(v, Sequence) or len(v) != 2 for v in shape.values()):
         raise TypeError('named arrays are given as {"name": (shape, dtype), ...}, and nothing else')
-    return layout_of(tuple(_spec(as_name(name), *pair) for name, pair in shape.items()))
+    specs = []
+    for name, pair in shape.items():
+        try:
+            specs.append(_spec(as_name(name), *pair))
+        except TypeError:
+            with naming((name,)):
+                raise
+    return layout_at([(name,) for name in shape], tuple(specs), False)
 
 
 def _spec(name: str | None, shape: Any, dtype: Any) -> ArraySpec:

@@ -1,5 +1,8 @@
 """Other libraries' arrays, described well enough to copy from."""
 
+import functools
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +14,7 @@ from framelane.memory.cuda import streams
 from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.cuda.driver import Gpu, gpu_by_ordinal, gpu_holding
 from framelane.memory.dtypes import ElementType, dlpack_element_type, element_type
+from framelane.memory.layout import Path, naming
 
 _DLPACK_HOST = {1, 3}  # Pageable and pinned.
 _DLPACK_GPU = {2, 13}  # Plain and managed.
@@ -57,10 +61,43 @@ def describe(data: Any, stream: object) -> Source:
         buffer = memoryview(data)
     except TypeError:
         raise TypeError(
-            f"a frame is an array or a dict of arrays, not {type(data).__name__}. "
-            "Convert it with numpy.asarray, or send it as meta."
+            f"expected an array, not {type(data).__name__}. Convert it with numpy.asarray. A lane "
+            "also takes dicts, lists and tuples of arrays, numbers, text, bool and None."
         ) from None
     return _from_numpy(np.asarray(buffer))
+
+
+def describe_at(path: Path, data: Any, stream: object) -> Source:
+    """Like `describe`, for a part of a value. Errors name its path."""
+    try:
+        return describe(data, stream)
+    except Exception:
+        with naming(path):
+            raise
+
+
+def for_native_copy(data: Any) -> Any:
+    """A DLPack capsule for a plain torch tensor on the host, and any other `data` as it is.
+
+    Native code takes the capsule in a microsecond, where `describe` needs twenty.
+    """
+    kind: type = type(data)
+    export = _torch_exporter(kind)
+    if export and data.is_cpu and not data.is_conj() and not data.is_neg():
+        try:
+            return export(data)
+        except (RuntimeError, BufferError):  # Sparse, for one. `describe` says what is wrong.
+            pass
+    return data
+
+
+@functools.lru_cache(maxsize=64)
+def _torch_exporter(kind: type) -> Callable[[Any], object] | None:
+    """None for subclasses, which may keep their content elsewhere."""
+    if kind.__module__.partition(".")[0] != "torch":
+        return None
+    torch = sys.modules["torch"]
+    return torch.utils.dlpack.to_dlpack if kind in (torch.Tensor, torch.nn.Parameter) else None
 
 
 def _from_numpy(data: Any) -> HostSource:

@@ -12,9 +12,10 @@ from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane.frame import Frame
 from framelane.lane.internal import (
     MAX_META_BYTES,
-    decode_meta,
+    checked_notes,
     encoded_meta_of,
     layout_of_frame,
+    outline_of,
     raw_arrays,
 )
 from framelane.memory.layout import MAX_ARRAYS, ArraySpec, Layout, layout_of
@@ -35,6 +36,7 @@ LENGTH = struct.Struct("<Q")
 Piece = bytes | bytearray | memoryview
 
 _NO_META = msgspec.msgpack.encode(None)
+_NO_OUTLINE = msgspec.Raw()
 _NO_BYTES = memoryview(b"")
 
 
@@ -45,12 +47,13 @@ class _Array(msgspec.Struct):
     data: memoryview
 
 
-class _Message(msgspec.Struct):
+class _Message(msgspec.Struct, kw_only=True, omit_defaults=True):
     seq: int
     epoch: int
     dropped: int
     timestamp_ns: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
     meta: msgspec.Raw
+    value: msgspec.Raw = _NO_OUTLINE
     arrays: Annotated[list[_Array], msgspec.Meta(max_length=MAX_ARRAYS)]
 
 
@@ -59,6 +62,7 @@ class RecordedFrame(NamedTuple):
     """When it was published."""
     timestamp_ns: int
     meta: msgspec.Raw | None
+    """For its draft. It includes the outline of a nested value."""
     layout: Layout
     arrays: list[memoryview]
     """The bytes of each array that is not empty."""
@@ -78,7 +82,16 @@ def encode_frame(frame: Frame) -> list[Piece]:
     specs, contents = layout_of_frame(frame).specs, iter(raw_arrays(frame))
     # The writer's own bytes go in. Reading .meta first refuses those that would spoil the message.
     meta = msgspec.Raw(_NO_META if frame.meta is None else encoded_meta_of(frame) or b"")
-    message = _Message(frame.seq, frame.epoch, frame.dropped, frame.timestamp_ns, meta, [])
+    outline = outline_of(frame)
+    message = _Message(
+        seq=frame.seq,
+        epoch=frame.epoch,
+        dropped=frame.dropped,
+        timestamp_ns=frame.timestamp_ns,
+        meta=meta,
+        value=_NO_OUTLINE if outline is None else msgspec.Raw(outline),
+        arrays=[],
+    )
     # Each map ends with an empty value, whose header is swapped for one with the true length.
     pieces: list[Piece] = [_encoder.encode(message)[:-1] + struct.pack(">BH", 0xDC, len(specs))]
     for spec in specs:
@@ -93,10 +106,12 @@ def decode_frame(time_ns: int, data: memoryview) -> RecordedFrame:
     """Raises ValueError for anything that is not a frame within a lane's limits."""
     try:
         message = _decoder.decode(data)
-        layout = layout_of(tuple(ArraySpec(a.name, a.dtype, a.shape) for a in message.arrays))
+        specs = tuple(ArraySpec(a.name, a.dtype, a.shape) for a in message.arrays)
+        outline, encoded_meta = bytes(message.value) or None, bytes(message.meta)
+        layout = layout_of(specs, outline is not None)
         if len(message.meta) > MAX_META_BYTES:
             raise LimitExceeded(f"meta takes more than {MAX_META_BYTES} bytes")
-        meta = None if decode_meta(bytes(message.meta)) is None else message.meta
+        meta = checked_notes(layout, outline, None if encoded_meta == _NO_META else encoded_meta)
     except (msgspec.DecodeError, RecursionError, LimitExceeded, ProtocolError) as error:
         raise ValueError(f"a frame is malformed: {str(error)[:200]}") from None
     if any(len(a.data) != s.nbytes for a, s in zip(message.arrays, layout.specs, strict=True)):

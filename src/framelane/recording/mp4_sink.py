@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
-from framelane.picture import NotAPicture, arrays_of, to_rgb
+from framelane.lane.internal import arrays_by_name
+from framelane.picture import NotAPicture, to_rgb
 from framelane.recording import RecordingError
 
 _TICKS_PER_S = 90_000
@@ -142,7 +143,7 @@ def _naming_failures() -> Iterator[None]:
 def _picture_of(frame: Frame) -> NDArray[np.uint8]:
     """Of named arrays, the first that is a picture."""
     problem = "it has no arrays"
-    for array in arrays_of(frame).values():
+    for array in arrays_by_name(frame).values():
         try:
             return to_rgb(array, frame.meta)
         except NotAPicture as error:

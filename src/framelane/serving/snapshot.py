@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from framelane.lane.frame import Frame
-from framelane.memory.source import HostSource, describe
+from framelane.memory.layout import Path
+from framelane.memory.source import HostSource, describe_at
 from framelane.memory.transfer import on_host
 
 
@@ -13,12 +14,12 @@ def snapshot(data: Any) -> Any:
     if isinstance(data, Frame):
         return data
     if isinstance(data, Mapping):
-        return {name: _host_copy(array) for name, array in data.items()}
-    return _host_copy(data)
+        return {name: _host_copy((name,), array) for name, array in data.items()}
+    return _host_copy((), data)
 
 
-def _host_copy(array: Any) -> HostSource:
-    source = describe(array, None)
+def _host_copy(path: Path, array: Any) -> HostSource:
+    source = describe_at(path, array, None)
     if isinstance(source, HostSource):
         return HostSource(source.element, source.shape, source.array.copy())
     return on_host(source)

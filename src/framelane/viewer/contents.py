@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framelane.lane.frame import Frame
-from framelane.picture import arrays_of, is_picture, render
+from framelane.lane.internal import arrays_by_name, scalars_by_name
+from framelane.picture import is_picture, render
 from framelane.viewer.records import ArrayNote, FrameNote, Size
 
 _JPEG_QUANTIZER = 3
 _OVERSAMPLING = 1.3  # Steps are whole numbers, so a picture comes out smaller than asked for.
+_ARRAYS = 64  # A model's weights are thousands of pictures, which no tile could show.
 _META_ROWS = 24
 _META_CHARACTERS = 200
 
@@ -32,7 +34,7 @@ class Sketch(NamedTuple):
 
 def sketch(lane: str, frame: Frame, tile: Size) -> Sketch:
     """Reads only as many pixels as `tile` can show, and keeps nothing of the frame."""
-    arrays = arrays_of(frame)
+    arrays = dict(itertools.islice(arrays_by_name(frame).items(), _ARRAYS))
     cell = _cell_size(tile, sum(map(is_picture, arrays.values())))
     notes, pictures = [], []
     for name, array in arrays.items():
@@ -44,7 +46,8 @@ def sketch(lane: str, frame: Frame, tile: Size) -> Sketch:
             except TypeError as error:  # Of a type that NumPy lacks.
                 reading = str(error)
         notes.append(ArrayNote(name, array.shape, str(array.dtype), reading, pixels is not None))
-    return Sketch(FrameNote(lane, frame.seq, notes, _meta_rows(frame.meta)), pictures)
+    rows = _meta_rows(scalars_by_name(frame)) + _meta_rows(frame.meta)
+    return Sketch(FrameNote(lane, frame.seq, notes, rows), pictures)
 
 
 def encode(pixels: NDArray[np.uint8], codec: Literal["png", "mjpeg"]) -> bytes:

@@ -16,7 +16,11 @@ def cat(
     ] = False,
     array: Annotated[
         str | None,
-        typer.Option("--array", metavar="NAME", help="Which one, if a frame has several arrays."),
+        typer.Option(
+            "--array",
+            metavar="NAME",
+            help="Which one, if a frame has several: rgb, or a path like obs/rgb.",
+        ),
     ] = None,
 ) -> None:
     """Write a lane's frames to standard output, raw.

@@ -14,7 +14,7 @@ from framelane._text import counted
 from framelane.cli.pipes import widen_pipe
 from framelane.cli.running import Progress
 from framelane.errors import Error
-from framelane.picture import arrays_of
+from framelane.lane.internal import arrays_by_name, layout_of_frame
 from framelane.sources.pixel_formats import form_of
 
 _STDOUT = 1
@@ -64,13 +64,13 @@ def _frames(reader: fl.Reader, lane: str, progress: Progress) -> Iterator[fl.Fra
 
 
 def _chosen_array(frame: fl.Frame, name: str | None) -> NDArray[Any]:
-    arrays = arrays_of(frame)
+    arrays = arrays_by_name(frame)
     if not arrays:
         raise Error(f"frame {frame.seq} has no array to write")
     if name is None and len(arrays) == 1:
         (name,) = arrays
     if name is None or name not in arrays:
-        choices = ", ".join(f'"{each}"' for each in frame)
+        choices = ", ".join(f'"{each}"' for each in arrays if layout_of_frame(frame).is_dict)
         remedy = f"the arrays {choices}. Choose one with" if choices else "one array. Leave out"
         raise Error(f"the frames have {remedy} --array.")
     return np.asarray(arrays[name])

@@ -14,7 +14,7 @@ from framelane.memory.block import Block, block_holding
 from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.cuda.errors import check
 from framelane.memory.layout import ArraySpec, as_name, layout_of
-from framelane.memory.source import GpuSource, Source, describe
+from framelane.memory.source import GpuSource, Source, describe_at
 from framelane.serving import wire
 from framelane.serving.control_thread import ControlThread
 from framelane.serving.wire import MAX_SHARED_BLOCKS, DropBlock, Envelope, Reference, ShareBlock
@@ -39,7 +39,7 @@ class Sharing:
             return None
         named = isinstance(data, Mapping)
         items = [(as_name(k), v) for k, v in data.items()] if named else [(None, data)]
-        sources = [(name, describe(array, None)) for name, array in items]
+        sources = [(name, describe_at((name,) if named else (), a, None)) for name, a in items]
         specs = tuple(ArraySpec(name, s.element.name, s.shape) for name, s in sources)
         layout_of(specs)  # Checks the limits.
         found = [self._refer_to(source) for _, source in sources]

@@ -59,6 +59,8 @@ class Request:
         self.tag = frame.timestamp_ns & ~FLAG
         self.sent_ns = published_ns_of(frame)
         self.layout = layout_of_frame(frame)
+        if self.layout.is_nested:
+            raise ProtocolError("a request is a nested value")
         self._frame = frame
         self._envelope: Envelope | None = None
         self._places: list[Place] | None = None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framelane.memory.layout import ArraySpec
+from framelane.memory.layout import ArraySpec, spell_path
 from framelane.memory.source import HostSource
 
 _MAX_FORMS = 4096
@@ -76,14 +76,16 @@ def arrays_in(result: Any, batch_size: int | None) -> list[Any]:
 def _arrays_of_one(result: Any) -> list[Any]:
     if type(result) is np.ndarray:
         return [result]
-    arrays = list(result.values()) if isinstance(result, Mapping) else [result]
-    for array in arrays:
+    is_dict = isinstance(result, Mapping)
+    arrays = list(result.values()) if is_dict else [result]
+    for index, array in enumerate(arrays):
         # A tuple of outputs would pass for a result per request whenever the lengths agreed.
         if array is None or isinstance(array, tuple | list | str | Mapping):
+            place = f" at {spell_path((list(result)[index],))}" if is_dict else ""
             raise TypeError(
                 "the function must return an array or a dict of arrays, or with max_batch a list "
-                f"of one for each request, but it gave {type(array).__name__}. Several outputs go "
-                'in a dict, as in {"boxes": boxes, "scores": scores}.'
+                f"of one for each request, but it gave {type(array).__name__}{place}. Several "
+                'outputs go in a dict, as in {"boxes": boxes, "scores": scores}.'
             )
     return [np.asarray(a) if isinstance(a, int | float | complex) else a for a in arrays]
 
