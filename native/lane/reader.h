@@ -222,6 +222,8 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   Watched arm();
   int fd() const { return waiter_.fd(); }
   void wake() { waiter_.nudge(); }
+  // While this stays the same, only reading can end its being ready. It takes no lock.
+  uint64_t nudges() const { return waiter_.nudges(); }
 
   // Returns once a writer has answered. Throws on a timeout, and where its GPU cannot be used.
   void wait_for_writer(Wait& wait);
