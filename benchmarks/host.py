@@ -18,6 +18,7 @@ from benchmarks.host_contenders import (
     Work,
     ZeroMq,
 )
+from benchmarks.waiting import CASES as WAITING_CASES
 
 SIZES = {"64 B": 64, "1080p": 1920 * 1080 * 3, "4K": 3840 * 2160 * 4}
 ALWAYS = 1e9  # Microseconds of polling.
@@ -77,6 +78,7 @@ CASES = [
     *map(polling, SIZES),
     sleeping("1080p"),
     streaming(),
+    *WAITING_CASES,
     copying("write() of an existing array", "4K", "write"),
     copying("write(), and the reader reads every byte", "1080p", "read all"),
     *values.CASES,

@@ -149,11 +149,11 @@ fl_status fl_wait(fl_reader* const* readers, size_t count, int64_t timeout_ns, u
     require(readers, "readers");
     require(ready, "ready");
     if (count == 0) throw Error(ErrorKind::kInvalid, "there must be a reader to wait for");
-    Readers cores;
+    std::vector<Reader*> cores(count);
     for (size_t i = 0; i < count; ++i) {
       require(readers[i], "a reader");
       readers[i]->disarm();
-      cores.push_back(readers[i]->core);
+      cores[i] = readers[i]->core.get();
       ready[i] = 0;
     }
     AnyReadersCaller caller(readers, count);

@@ -84,11 +84,20 @@ nb::object traced(ReaderObject& reader, nb::object taken) {
   return taken;
 }
 
+// However a read ends, the reader may no longer be ready.
+struct Reading {
+  ReaderObject& reader;
+  ~Reading() {
+    if (reader.last_look) reader.last_look->forget();
+  }
+};
+
 // Whatever goes wrong, the cursor moves only once the Frame is whole, so nothing is consumed.
 nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
   ReaderObject& reader = opened_reader(self);
   Wait wait(python_caller(), as_timeout(timeout));
   note_asking(reader);
+  const Reading reading{reader};
   if (reader.is_polled) {
     return traced(reader, call_hook(self, "_poll", nb::handle(timeout), nb::handle(stream)));
   }
@@ -167,6 +176,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
 void reader_dealloc(PyObject* self) {
   auto& reader = *reinterpret_cast<ReaderObject*>(self);
   if (reader.core) reader.core->close();
+  delete reader.last_look;
   for (PyObject* member : {reader.core_object, reader.frame_type, reader.label, reader.layout}) {
     Py_XDECREF(member);
   }

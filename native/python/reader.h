@@ -1,7 +1,7 @@
 // The per-frame half of framelane.Reader.
 #pragma once
 
-#include "lane/reader.h"
+#include "lane/wait_set.h"
 #include "python/support.h"
 
 namespace framelane {
@@ -18,8 +18,10 @@ struct ReaderObject {
   uint64_t layout_id;
   const Gpu* target;  // Where frames are wanted, if `has_target`.
   bool has_target;
-  char always_moves;  // Even those that are there already.
-  char is_polled;     // Frames come from the reader's _poll(), and not from the core.
+  char always_moves;    // Even those that are there already.
+  char is_polled;       // Frames come from the reader's _poll(), and not from the core.
+  uint64_t turn;        // When wait() last put it first.
+  LastLook* last_look;  // Null until wait() first sees it.
 };
 
 ReaderObject& as_reader(PyObject* object);

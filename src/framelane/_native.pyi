@@ -13,6 +13,7 @@ from framelane.memory import layout
 from framelane.memory.cuda.driver import Gpu
 
 _Owner = TypeVar("_Owner")
+_Reader = TypeVar("_Reader", bound=ReaderBase)
 _Type = TypeVar("_Type", bound=type)
 
 ALIGNMENT: int
@@ -403,7 +404,13 @@ class ReaderCore:
     def arm(self) -> Sleep: ...
     def close(self) -> None: ...
 
-def wait_for_any(readers: Sequence[ReaderBase], timeout: float | None, /) -> list[int]: ...
+def wait_for_any(
+    readers: tuple[_Reader, ...], timeout: float | None, polled_ready: list[int] | None, /
+) -> list[_Reader] | None:
+    """Those that are ready, in turn, with the ones at the indices `polled_ready`.
+
+    None at once if that is None and a reader is polled.
+    """
 
 class ReaderSet(Generic[_Owner]):
     """One thread's wait on many readers, on which nobody else may sleep."""
