@@ -25,6 +25,7 @@ from framelane.errors import (
 
 if TYPE_CHECKING:
     from framelane import profile
+    from framelane.lane.align import align
     from framelane.lane.discovery import lanes
     from framelane.lane.frame import Draft, Frame
     from framelane.lane.reader import Reader
@@ -67,6 +68,7 @@ __all__ = [
     "View",
     "Writer",
     "WriterStats",
+    "align",
     "devices",
     "lanes",
     "profile",
@@ -89,6 +91,7 @@ _MODULES = {
     "View": "memory.view",
     "Writer": "lane.writer",
     "WriterStats": "lane.stats",
+    "align": "lane.align",
     "devices": "memory.discovery",
     "lanes": "lane.discovery",
     "servers": "serving.discovery",
