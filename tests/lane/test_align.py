@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 
 import numpy as np
@@ -249,6 +250,20 @@ def test_closing_ends_a_wait_in_another_thread(lane):
     aligned.close()
     with pytest.raises(fl.Closed):
         asked.result(10)
+
+
+def switch_intervals(parent):
+    with fl.Writer("a"), fl.Reader("a") as one, fl.Reader("a") as two:
+        usual = sys.getswitchinterval()
+        with fl.align(one, tolerance=0):
+            eventually(lambda: sys.getswitchinterval() < usual)
+            fl.align(two, tolerance=0).close()
+            assert sys.getswitchinterval() < usual
+        assert sys.getswitchinterval() == usual
+
+
+def test_the_gil_changes_hands_sooner_only_while_one_is_open(spawn):
+    spawn(switch_intervals).result()
 
 
 def test_dropping_it_gives_the_readers_back(lane):

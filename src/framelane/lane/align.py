@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
+from framelane import _switch_interval
 from framelane.errors import Closed, EndOfStream, Timeout
 from framelane.lane.frame import Frame
 from framelane.lane.reader import Reader
@@ -31,6 +32,8 @@ PATIENCE_S = 1.0
 _LONGEST_TOLERANCE_WAIT_S = 10.0
 _RESTART_NS = 1_000_000_000  # One writer's smaller steps back in time are jitter.
 _TICK_S = 0.05
+# Beside a loop body in pure Python, the usual 5 ms would fill the queue of a 1 kHz lane.
+_SWITCH_INTERVAL_S = 500e-6
 
 _timestamp = operator.attrgetter("timestamp_ns")
 
@@ -348,12 +351,15 @@ class _Matcher:
             return None
 
     def _drain(self, lane: _Lane) -> None:
+        _switch_interval.limit(lane, _SWITCH_INTERVAL_S)
         try:
             while not self._is_stopped and not lane.ending:
                 self._take_frame(lane)
         except Exception as error:
             with self._lock:
                 self._end(error.with_traceback(None))
+        finally:
+            _switch_interval.lift_limit(lane)
 
     def _take_frame(self, lane: _Lane) -> None:
         if lane is self._leader and not self._wait_until_leader_is_wanted():

@@ -1,18 +1,16 @@
 """The Python method: the stack of every thread, at random moments."""
 
 import os
-import sys
 import threading
 from types import CodeType
 
-from framelane import _native
+from framelane import _native, _switch_interval
 from framelane._text import storable
 from framelane.profile.records import Chunk, Function, StackCount
 
 # A thread gives the GIL up only after this long, or sooner in a call such as os.stat. With
 # Python's 5 ms, such calls would get the samples of all that ran in the 5 ms before them.
 _SWITCH_INTERVAL_S = 100e-6
-_HALF_MICROSECOND = 0.5e-6  # Python rounds the interval down.
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>"}  # Python 3.12 inlines them too.
 
 
@@ -20,17 +18,13 @@ class Stacks:
     def __init__(self, interval_us: float) -> None:
         self._sampler = _native.StackSampler(round(interval_us * 1000))
         self._names: dict[int, str] = {}
-        self._usual_switch_s = sys.getswitchinterval()
 
     def start(self) -> None:
         self._note_names()
-        if self._usual_switch_s > _SWITCH_INTERVAL_S:
-            sys.setswitchinterval(_SWITCH_INTERVAL_S + _HALF_MICROSECOND)
+        _switch_interval.limit(self, _SWITCH_INTERVAL_S)
 
     def stop(self) -> None:
-        """Keeps a switch interval that the program has set meanwhile."""
-        if abs(sys.getswitchinterval() - _SWITCH_INTERVAL_S) < _HALF_MICROSECOND:
-            sys.setswitchinterval(self._usual_switch_s + _HALF_MICROSECOND)
+        _switch_interval.lift_limit(self)
 
     def sample_until(self, end_ns: int) -> None:
         """Or until a new thread is seen, which may not live long enough to be named later."""
