@@ -57,10 +57,7 @@ bool describes(const Layout& layout, const DenseFrame& frame) {
 }
 
 // Empty when the arrays make no frame. Python then says which one is at fault.
-nb::object layout_to_write(WriterObject& writer, const DenseFrame& frame) {
-  if (writer.write_layout && describes(as_layout(writer.write_layout), frame)) {
-    return nb::borrow(writer.write_layout);
-  }
+[[gnu::cold]] nb::object new_layout(WriterObject& writer, const DenseFrame& frame) {
   std::vector<Array> arrays;
   for (size_t i = 0; i < frame.count; ++i) {
     const DenseArray& given = frame.arrays[i];
@@ -83,7 +80,9 @@ nb::object layout_to_write(WriterObject& writer, const DenseFrame& frame) {
 uint64_t write_dense(WriterObject& writer, const DenseFrame& dense, const Annotations& annotations,
                      PyObject* timeout) {
   if (writer.context || writer.drafts_only) return 0;
-  const nb::object keep_layout = layout_to_write(writer, dense);
+  const bool repeats = writer.write_layout && describes(as_layout(writer.write_layout), dense);
+  const nb::object keep_layout =
+      repeats ? nb::borrow(writer.write_layout) : new_layout(writer, dense);
   if (!keep_layout.is_valid()) return 0;
   const Layout& layout = as_layout(keep_layout.ptr());
   const Loan loan = loan_slot(writer, layout, timeout);

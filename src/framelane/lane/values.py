@@ -20,7 +20,8 @@ import numpy as np
 
 from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane.meta import MAX_META_BYTES, UNDECODABLE
-from framelane.memory.layout import MAX_ARRAYS, Layout, Path, spell_path
+from framelane.memory.layout import MAX_ARRAYS, ArraySpec, Layout, Path, layout_at, spell_path
+from framelane.memory.source import Source, describe_at
 
 MAX_DEPTH = 32
 
@@ -54,6 +55,15 @@ class Flattened:
         if not is_flat or list(outline) != self.names:
             self.outline = _encoder.encode(outline)
             self.names = _distinct(self.names)
+
+    def describe(self, stream: object) -> tuple[list[Source], Layout]:
+        """An error about one array names its path."""
+        sources = [describe_at(p, a, stream) for p, a in zip(self.paths, self.arrays, strict=True)]
+        specs = tuple(
+            ArraySpec(name, source.element.name, source.shape)
+            for name, source in zip(self.names, sources, strict=True)
+        )
+        return sources, layout_at(self.paths, specs, self.outline is not None)
 
     def _outline_of_container(self, value: Any, path: Path, prefix: str) -> Any:
         if len(path) >= MAX_DEPTH:

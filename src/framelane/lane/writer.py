@@ -22,8 +22,8 @@ from framelane.lane.values import Flattened, is_container, join_notes
 from framelane.lane.waiting import keep_trying
 from framelane.memory import transfer
 from framelane.memory.device import ordinal_of, resolve_device
-from framelane.memory.layout import ArraySpec, Layout, Shape, layout_at, layout_for
-from framelane.memory.source import GpuSource, describe_at, for_native_copy
+from framelane.memory.layout import Layout, Shape, layout_for
+from framelane.memory.source import GpuSource, describe, for_native_copy
 
 _MAX_READERS = 256
 
@@ -190,38 +190,34 @@ class Writer(_native.WriterBase):
         timeout: float | None,
         stream: Any,
     ) -> int:
-        capsule = for_native_copy(data)
-        if capsule is not data and (
-            seq := self._write_dense([capsule], None, False, encoded_meta, timestamp_ns, timeout)
-        ):
-            return seq
+        notes = encoded_meta
+        if self.device == "cpu" and (capsule := for_native_copy(data)) is not data:
+            seq = self._write_dense([capsule], None, False, notes, timestamp_ns, timeout)
+            if seq:
+                return seq
         is_monotonic = False
         if isinstance(data, Frame):
-            if encoded_meta is None and data.meta is not None and not self._fmvk:
-                encoded_meta = encode_meta(data.meta)
+            if notes is None and data.meta is not None and not self._fmvk:
+                notes = encode_meta(data.meta)
             if timestamp_ns is None:
                 timestamp_ns, is_monotonic = data.timestamp_ns, data._is_monotonic
             data = data.value
         elif isinstance(data, Contents):
             data = dict(data) if data._layout.is_dict else data._only_array()
-
-        if is_container(data):
+        if type(data) is not np.ndarray and is_container(data):
             flat = self._flatten(data)
-            notes, is_nested = join_notes(flat.outline, encoded_meta), flat.outline is not None
+            notes, is_nested = join_notes(flat.outline, notes), flat.outline is not None
+            # The native copy cannot say that a given timestamp is on our clock.
             if self.device == "cpu" and not is_monotonic:
                 arrays = [a if type(a) is np.ndarray else for_native_copy(a) for a in flat.arrays]
                 seq = self._write_dense(arrays, flat.names, is_nested, notes, timestamp_ns, timeout)
                 if seq:
                     return seq
-            paths, arrays, names = flat.paths, flat.arrays, list[str | None](flat.names)
+            sources, layout = flat.describe(stream)
+            draft = self.loan(layout, timeout=timeout, protect=False)
         else:
-            paths, arrays, names, notes, is_nested = [()], [data], [None], encoded_meta, False
-        sources = [describe_at(p, array, stream) for p, array in zip(paths, arrays, strict=True)]
-        specs = tuple(
-            ArraySpec(name, source.element.name, source.shape)
-            for name, source in zip(names, sources, strict=True)
-        )
-        draft = self.loan(layout_at(paths, specs, is_nested), timeout=timeout, protect=False)
+            sources = [only := describe(data, stream)]
+            draft = self.loan(only.shape, only.element.name, timeout=timeout, protect=False)
         with draft:
             draft._copied = True
             draft.meta = None if notes is None else msgspec.Raw(notes)
