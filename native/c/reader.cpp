@@ -30,7 +30,8 @@ struct fl_frame {
   std::shared_ptr<const Layout> layout;
   fl_frame_info info;
   Arrays arrays;
-  std::string meta;
+  std::string meta, writer;
+  std::unique_ptr<Duty> duty;
   std::atomic<uint32_t> references{1};
   SpinLock lock;
   GpuWork work;  // Of the releases so far.
@@ -61,13 +62,17 @@ bool read(fl_reader& reader, Wait& wait, fl_frame& result) {
     result.meta = result.layout->without_outline(frame.meta());
     result.arrays.describe(*result.layout, result.hold.data, result.hold.region->gpu);
   } while (!reader.core->accept(frame));
+  result.duty = std::move(frame.duty);
+  result.writer = result.hold.connection->sender.name.view();
   result.info = {frame.seq,
                  result.hold.connection->epoch,
                  frame.dropped,
                  frame.timestamp_ns,
                  result.meta.empty() ? nullptr : result.meta.data(),
                  result.meta.size(),
-                 result.layout->arrays.size()};
+                 result.layout->arrays.size(),
+                 frame.attempt,
+                 result.writer.empty() ? nullptr : result.writer.c_str()};
   if (!result.hold.has_slot()) result.hold.connection = nullptr;
   return true;
 }
@@ -91,7 +96,8 @@ fl_status fl_reader_open(const char* address, const fl_reader_options* given, fl
     const auto options = with_defaults<fl_reader_options>(FL_READER_OPTIONS_INIT, given);
     uint32_t mode;  // C allows any number there.
     std::memcpy(&mode, &options.mode, sizeof mode);
-    if (mode > FL_LATEST || options.flags & ~uint32_t(FL_RECONNECT | FL_NO_WAIT | FL_NO_COPY)) {
+    constexpr uint32_t kFlags = FL_RECONNECT | FL_NO_WAIT | FL_NO_COPY | FL_WRITABLE | FL_COLLECT;
+    if (mode > FL_RECENT || options.flags & ~kFlags) {
       throw Error(ErrorKind::kInvalid, "the mode, or one of the flags, is unknown");
     }
     ReaderOptions chosen;
@@ -103,9 +109,15 @@ fl_status fl_reader_open(const char* address, const fl_reader_options* given, fl
     chosen.spin_ns = std::min(options.spin_ns, INT64_MAX / 2);
     chosen.reconnect = options.flags & FL_RECONNECT;
     chosen.copy = !(options.flags & FL_NO_COPY);
+    chosen.writable = options.flags & FL_WRITABLE;
+    if (options.share) chosen.share = options.share;
+    if (options.flags & FL_COLLECT) chosen.collect = std::min<uint64_t>(options.writers, INT64_MAX);
+    if (options.writers != 0 && !chosen.collect) {
+      throw Error(ErrorKind::kInvalid, "only a reader with FL_COLLECT counts writers");
+    }
     auto reader = std::make_unique<fl_reader>();
     Wait wait(reader->caller, as_timeout(options.connect_timeout_ns));
-    reader->core = open_reader(parse_address(address), chosen);
+    reader->core = open_reader(parse_address(address), chosen, reader->caller);
     try {
       if (!(options.flags & FL_NO_WAIT)) reader->core->wait_for_writer(wait);
     } catch (const std::exception&) {
@@ -170,7 +182,9 @@ fl_status fl_reader_get_stats(fl_reader* reader, fl_reader_stats* stats) {
     require(reader, "reader");
     const ReaderStatus own = reader->core->status();
     return copy_stats<fl_reader_stats>(
-        {0, own.is_attached, own.received, own.dropped, own.unread, own.held}, stats);
+        {0, own.is_attached, own.received, own.dropped, own.unread, own.held, own.writers,
+         own.writers_ended, own.writers_failed},
+        stats);
   });
 }
 
@@ -209,6 +223,10 @@ const DLTensor* fl_frame_find(const fl_frame* frame, const char* name) {
 
 int fl_frame_is_valid(const fl_frame* frame) {
   return frame && !(frame->hold.connection && frame->hold.connection->is_revoked());
+}
+
+void fl_frame_done(fl_frame* frame) {
+  if (frame && frame->duty) frame->duty->settle(true);
 }
 
 void fl_frame_retain(fl_frame* frame) {

@@ -198,9 +198,10 @@ fl_status fl_writer_open(const char* address, const fl_writer_options* given, fl
     require(address, "address");
     const auto options = with_defaults<fl_writer_options>(FL_WRITER_OPTIONS_INIT, given);
     const Address parsed = parse_address(address);
-    const WriterOptions chosen{gpu_named(options.device),
-                               std::min<uint64_t>(options.max_bytes, INT64_MAX),
-                               options.group ? Group(group_named(options.group)) : std::nullopt};
+    WriterOptions chosen{gpu_named(options.device),
+                         std::min<uint64_t>(options.max_bytes, INT64_MAX),
+                         options.group ? Group(group_named(options.group)) : std::nullopt};
+    if (options.connect_as) chosen.sender_name = options.connect_as;
     auto writer = std::make_unique<fl_writer>();
     writer->core = open_writer(parsed, chosen, writer->caller);
     *result = writer.release();
@@ -288,9 +289,17 @@ void fl_draft_discard(fl_draft* draft, void* stream) {
 fl_status fl_writer_get_stats(fl_writer* writer, fl_writer_stats* stats) {
   return guarded([&] {
     require(writer, "writer");
-    const auto [own, readers] = writer->core->status();
-    return copy_stats<fl_writer_stats>(
-        {0, own.epoch, own.frames, readers.size(), own.pool_bytes, own.waited_ns}, stats);
+    const Status status = writer->core->status();
+    const WriterStatus& own = status.writer;
+    fl_writer_stats sum{
+        0, own.epoch, own.frames, status.readers.size(), own.pool_bytes, own.waited_ns, 0, 0, 0, 0};
+    for (const ShareStatus& share : status.shares) {
+      sum.undone += share.waiting + share.owed;
+      sum.retried += share.retried;
+      sum.given_up += share.given_up;
+      sum.dropped += share.dropped;
+    }
+    return copy_stats(sum, stats);
   });
 }
 

@@ -98,9 +98,11 @@ typedef struct {
   const char* device; /* "cpu", "cuda" or "cuda:N". NULL is "cpu". */
   uint64_t max_bytes; /* A cap on the frames in the pool, or 0. */
   const char* group;  /* The name of a Unix group whose members may read too, or NULL. */
+  /* Not NULL: connect to the collector at the address, under this name. Writing waits for one. */
+  const char* connect_as;
 } fl_writer_options;
 #define FL_WRITER_OPTIONS_INIT \
-  { sizeof(fl_writer_options), NULL, 0, NULL }
+  { sizeof(fl_writer_options), NULL, 0, NULL, NULL }
 
 #define FL_NOW INT64_MIN
 
@@ -118,9 +120,10 @@ typedef struct {
   size_t size;
   uint64_t epoch, frames, readers, pool_bytes;
   int64_t waited_ns;
+  uint64_t undone, retried, given_up, dropped; /* Frames, over all its shares. */
 } fl_writer_stats;
 #define FL_WRITER_STATS_INIT \
-  { sizeof(fl_writer_stats), 0, 0, 0, 0, 0 }
+  { sizeof(fl_writer_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0 }
 
 /* `address` is a name, the path of a socket, or "ivshmem:...". `options` may be NULL everywhere. */
 fl_status fl_writer_open(const char* address, const fl_writer_options* options, fl_writer** writer);
@@ -162,14 +165,17 @@ typedef struct fl_reader fl_reader;
 typedef struct fl_frame fl_frame;
 
 typedef enum {
-  FL_FIFO = 0,  /* Every frame. The writer waits while `depth` are unread. */
-  FL_LATEST = 1 /* The newest frame. It never delays the writer. */
+  FL_FIFO = 0,   /* Every frame. The writer waits while `depth` are unread. */
+  FL_LATEST = 1, /* The newest frame. It never delays the writer. */
+  FL_RECENT = 2  /* The newest `depth` unread frames, in order. It never delays the writer. */
 } fl_mode;
 
 enum {
   FL_RECONNECT = 1, /* Wait for the next writer when one closes or dies. */
   FL_NO_WAIT = 2,   /* Open at once, and attach in the background. */
-  FL_NO_COPY = 4    /* Views of an ivshmem lane, to be checked with fl_frame_is_valid. */
+  FL_NO_COPY = 4,   /* Views of an ivshmem lane, to be checked with fl_frame_is_valid. */
+  FL_WRITABLE = 8,  /* Frames may be edited. They are copies, except for a collector. */
+  FL_COLLECT = 16   /* Own the address, and read the writers that connect to it. */
 };
 
 #define FL_ADAPTIVE INT64_C(-1)
@@ -184,16 +190,22 @@ typedef struct {
   int64_t connect_timeout_ns;
   int64_t spin_ns; /* How long to poll before sleeping. */
   int64_t latency_us;
+  const char* share; /* Readers with the same one split the frames. NULL is none. */
+  uint64_t writers;  /* With FL_COLLECT: end after so many writers have. 0 is never. */
 } fl_reader_options;
-#define FL_READER_OPTIONS_INIT \
-  { sizeof(fl_reader_options), NULL, FL_FIFO, 0, 5, 8, INT64_C(60000000000), FL_ADAPTIVE, 0 }
+#define FL_READER_OPTIONS_INIT                                                                     \
+  {                                                                                                \
+    sizeof(fl_reader_options), NULL, FL_FIFO, 0, 5, 8, INT64_C(60000000000), FL_ADAPTIVE, 0, NULL, \
+        0                                                                                          \
+  }
 
 typedef struct {
   size_t size;
   uint64_t is_attached, received, dropped, unread, held;
+  uint64_t writers, writers_ended, writers_failed; /* Of a collector. */
 } fl_reader_stats;
 #define FL_READER_STATS_INIT \
-  { sizeof(fl_reader_stats), 0, 0, 0, 0, 0 }
+  { sizeof(fl_reader_stats), 0, 0, 0, 0, 0, 0, 0, 0 }
 
 /* Later releases may add members at its end. */
 typedef struct {
@@ -204,11 +216,14 @@ typedef struct {
   const void* meta;
   size_t meta_size;
   size_t array_count;
+  uint64_t attempt;   /* 1, or more where another member of the share has failed at it. */
+  const char* writer; /* For a collector, its sender's name. Otherwise NULL. */
 } fl_frame_info;
 
 fl_status fl_reader_open(const char* address, const fl_reader_options* options, fl_reader** reader);
 
-/* The frame is read-only. It stays as it is until its last release, even if the lane ends. */
+/* The frame stays as it is until its last release, even if the lane ends. It is read-only, but for
+ * FL_WRITABLE. */
 fl_status fl_reader_read(fl_reader* reader, int64_t timeout_ns, fl_frame** frame);
 
 /* For an event loop. Read with a timeout of 0 until that gives FL_TIMEOUT. This descriptor then
@@ -234,6 +249,10 @@ const DLTensor* fl_frame_find(const fl_frame* frame, const char* name);
 
 /* Whether all that was read from the frame so far is right. Only FL_NO_COPY can make it 0. */
 int fl_frame_is_valid(const fl_frame* frame);
+
+/* Tells the share that the frame needs no other member. If its last release comes first, it is
+ * given back for another attempt. For other readers this does nothing. */
+void fl_frame_done(fl_frame* frame);
 
 /* Each read and each retain pairs with one release. The slot returns after the last, once the work
  * then queued on all their streams is over, so those must last until then. None of this waits. */

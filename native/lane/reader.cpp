@@ -11,7 +11,7 @@ namespace {
 // So many lost races in a row mean a broken writer. Sleeping then keeps the timeout in force.
 constexpr int kMaxRetries = 1000;
 
-[[noreturn]] void reject(const char* reason) { throw Error(ErrorKind::kProtocol, reason); }
+[[noreturn]] void refuse(const char* reason) { throw Error(ErrorKind::kProtocol, reason); }
 
 }  // namespace
 
@@ -32,13 +32,17 @@ bool Reader::next(Frame& frame, Wait& wait) {
       finish(*watched.connection);
       continue;
     }
+    // The reader stays open, so that it can still finish those frames.
+    if (step == Step::kOnlyOwes) throw end_of_stream();
     if (step == Step::kHoldsTooMany) {
       if (wait.caller.collect_garbage(collections++)) continue;
       throw Error(ErrorKind::kLimitExceeded, "reader \"", options.name, "\" already holds ",
                   options.max_held, " frames of lane \"", lane,
                   "\". Keep frame.copy() instead of the frame, or raise max_held.");
     }
-    if (!wait.until(waiter_, watched.nap(), [&] { return watched.has_news(); })) return false;
+    const auto has_news = [&] { return watched.has_news(); };
+    const auto around_sleep = [&](bool is_before) { set_all_naps(is_before); };
+    if (!wait.until(waiter_, watched.nap(), has_news, around_sleep)) return false;
     retries = 0;
   }
 }
@@ -56,11 +60,10 @@ Reader::Step Reader::take(Frame& frame, Caller& caller) try {
     if (connection.is_detached_) return Step::kRetry;
     lacking = locate(frame);
   }
-  if (!connection.is_revocable()) return Step::kMarked;
-  waiter_.nudge();  // Polling starts again at its fastest.
+  if (!connection.is_revocable() && (!options.writable || options.collect)) return Step::kMarked;
   bool is_whole = false;
-  const auto deliver = [&] { is_whole = connection.deliver(frame); };
-  frame.size < (64 << 10) ? deliver() : run_slowly(caller, deliver);
+  const auto finish = [&] { is_whole = deliver(frame); };
+  frame.size < (64 << 10) && !connection.is_on_gpu_ ? finish() : run_slowly(caller, finish);
   if (!is_whole) skip_spoiled(frame);
   return is_whole ? Step::kMarked : Step::kRetry;
 } catch (const Error& error) {
@@ -69,8 +72,56 @@ Reader::Step Reader::take(Frame& frame, Caller& caller) try {
   // What a reader sees after losing its seat may be anything, and is nobody's fault.
   if (connection->is_revoked()) return Step::kRetry;
   const LinkLock link;
-  fail(error);
+  reject(*connection, error);
   return Step::kRetry;
+}
+
+// For the frames that may need copying. False if it is spoiled.
+bool Reader::deliver(Frame& frame) {
+  Hold& hold = frame.hold;
+  if (hold.connection->is_revocable()) {
+    waiter_.nudge();  // Polling starts again at its fastest.
+    if (!hold.connection->deliver(frame)) return false;
+  }
+  if (!options.writable || !hold.has_slot()) return true;
+  const auto copy = copies_->make(*hold.region, hold.data, frame.size);
+  hold.release();
+  hold.region = copy;
+  hold.data = copy->address;
+  return true;
+}
+
+// Which connection is next, and kMarked if it has a frame. Needs the lock.
+inline Reader::Step Reader::choose(size_t& index) const {
+  const size_t count = reads_all_ ? connections_.size() : !connections_.empty();
+  index = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const size_t place = options.collect ? (next_turn_ + i) % count : i;
+    const Connection& connection = *connections_[place];
+    // The end is noted before the queue is checked, or a last frame could slip between the two.
+    const bool has_ended = connection.has_ended();
+    const bool owes =
+        connection.duties_ > 0 && !connection.has_hung_up_ && connection.is_lane_closed();
+    if (connection.has_frame()) return index = place, Step::kMarked;
+    if (owes && !options.reconnect) return index = place, Step::kOnlyOwes;
+    if (has_ended && !owes) return index = place, Step::kDrained;
+  }
+  return Step::kIdle;
+}
+
+bool Reader::has_work() {
+  std::lock_guard lock(lock_);
+  size_t index;
+  return choose(index) != Step::kIdle;
+}
+
+// Does nothing for a reader of one connection, whose nap the Waiter sets. Its fence follows.
+void Reader::set_all_naps(bool is_asleep) {
+  if (!reads_all_ || birth_.inherited()) return;
+  std::lock_guard lock(lock_);
+  sleepers_ += is_asleep ? 1 : -1;
+  const uint64_t nap = sleepers_ > 0 ? ++naps_ : 0;
+  for (const auto& connection : connections_) store_relaxed(*connection->side_.nap(), nap);
 }
 
 // With kMarked, `lacking` is a block that must be mapped before locate() is tried again, or 0.
@@ -80,11 +131,12 @@ Reader::Step Reader::mark(Frame& frame, uint32_t& lacking) {
   std::lock_guard lock(lock_);
   if (ending_) throw *ending_;
   if (connections_.empty()) return Step::kIdle;
-  Connection& connection = *(hold.connection = connections_.front());
+  size_t index;
+  const Step step = choose(index);
+  Connection& connection = *(hold.connection = connections_[index]);
+  if (step != Step::kMarked) return step;
   ReaderSide& side = connection.side_;
-  // The end is noted before the queue is checked, or a last frame could slip between the two.
-  const bool has_ended = connection.has_ended();
-  if (!connection.has_frame()) return has_ended ? Step::kDrained : Step::kIdle;
+  next_turn_ = index + 1;
   if (taken_ - released_.load(std::memory_order_acquire) >= side.max_held()) {
     return Step::kHoldsTooMany;
   }
@@ -124,14 +176,14 @@ uint32_t Reader::locate(Frame& frame) {
   const auto within = [](const Connection::MappedBlock& block, uint64_t offset, uint64_t size,
                          bool on_gpu) {
     if (!!block.region->gpu != on_gpu || offset > block.size || size > block.size - offset) {
-      reject("a frame lies outside its block");
+      refuse("a frame lies outside its block");
     }
     return block.data + offset;
   };
   if (frame.size == Frame::kUnknownSize || record.meta_size != 0) {
     const uint64_t size = uint64_t{record.layout_size} + record.meta_size;
     if (record.layout_size > kMaxNoteSize || record.meta_size > kMaxNoteSize) {
-      reject("a frame's notes are over the limit");
+      refuse("a frame's notes are over the limit");
     }
     if (record.notes_block != 0) {
       const auto* block = find(record.notes_block);
@@ -139,17 +191,20 @@ uint32_t Reader::locate(Frame& frame) {
       const uint8_t* notes = within(*block, record.notes_offset, size, false);
       frame.large_notes.assign(reinterpret_cast<const char*>(notes), size);
     } else if (size > kInlineNotes) {
-      reject("a frame's notes overflow its record");
+      refuse("a frame's notes overflow its record");
     }
   }
   if (frame.size == Frame::kUnknownSize) {
-    frame.layout = connection.layout_ = Layout::parse({frame.notes(), record.layout_size});
+    // Writers that send alike share one, so that taking turns costs the binding nothing.
+    const std::string_view encoded(frame.notes(), record.layout_size);
+    if (!last_layout_ || last_layout_->encoded != encoded) last_layout_ = Layout::parse(encoded);
+    frame.layout = connection.layout_ = last_layout_;
     frame.size = frame.layout->size;
     // A checksum covers the notes, so with one they are always copied.
     connection.layout_id_ = connection.has_checksums_ ? 0 : record.layout_id;
   }
-  if (record.block == 0) reject("a frame lies in no block");
-  if (record.offset % kSlotAlignment != 0) reject("a frame is misaligned");
+  if (record.block == 0) refuse("a frame lies in no block");
+  if (record.offset % kSlotAlignment != 0) refuse("a frame is misaligned");
   const auto* block = find(record.block);
   if (!block) return record.block;
   frame.hold.data = within(*block, record.offset, frame.size, connection.is_on_gpu_);
@@ -157,6 +212,8 @@ uint32_t Reader::locate(Frame& frame) {
   const uint64_t skipped = connection.side_.received() ? record.skipped - connection.skipped_ : 0;
   frame.seq = record.seq + record.skipped;
   frame.dropped = record.seq - frame.cursor - 1 + skipped + connection.missed_;
+  frame.attempt = std::clamp(record.flags >> kAttemptShift, 1u, kMaxAttempts);
+  if (connection.lane_control_) frame.dropped = 0;  // The frames between went to other members.
   frame.timestamp_ns = record.timestamp_ns;
   frame.published_ns = record.published_ns;
   return 0;
@@ -179,13 +236,40 @@ bool Reader::accept(Frame& frame) {
       connection.timed_ns_ = published;
       side.note_latency(std::max<int64_t>(now_ns() - published, 1));
     }
-    if (side.received() != 0) connection.skipped_since_ += record.skipped - connection.skipped_;
+    if (connection.lane_control_) {
+      frame.duty = std::make_unique<Duty>(frame.hold.connection, record.seq);
+      ++connection.duties_;
+    } else if (side.received() != 0) {
+      connection.skipped_since_ += record.skipped - connection.skipped_;
+    }
     connection.skipped_ = record.skipped;
     connection.missed_ = 0;
     side.advance(record.seq);
   }
-  if (side.is_fifo()) connection.wake_writer();
+  if (side.is_fifo()) connection.tell_writer(false);
   return true;
+}
+
+// Follows a store that may give the writer room.
+void Connection::tell_writer(bool must_report) {
+  wake_writer();
+  if (!lane_control_ || !(must_report || load_relaxed(control_.as<Control>()->nap))) return;
+  const LinkLock link;
+  report_progress();
+}
+
+void Duty::settle(bool is_done) noexcept {
+  Reader& reader = *connection_->reader_;
+  const uint64_t seq = seq_.exchange(0);
+  if (seq == 0 || reader.birth_.inherited()) return;
+  {
+    std::lock_guard lock(reader.lock_);
+    if (connection_->is_detached_) return;
+    connection_->page_.as<MemberPage>()->log(seq, is_done);
+    --connection_->duties_;
+  }
+  connection_->tell_writer(!is_done);
+  if (connection_->is_lane_closed()) reader.wake();
 }
 
 void Reader::skip_spoiled(Frame& frame) {
@@ -229,6 +313,10 @@ void Hold::give_back(const GpuWork& work) {
   reader.released_.fetch_add(1, std::memory_order_release);
 }
 
+void Hold::keep_region_for(const GpuWork& work) {
+  if (GpuFence fence(work); fence.pending()) std::move(fence).then([region = region](bool) {});
+}
+
 bool Reader::is_ready(Watched* watched) {
   if (birth_.inherited()) return true;
   for (;;) {
@@ -238,10 +326,14 @@ bool Reader::is_ready(Watched* watched) {
     {
       std::lock_guard lock(lock_);
       if (ending_) return true;
-      if (Connection* const first = connections_.empty() ? nullptr : connections_.front().get()) {
-        has_ended = first->has_ended();
-        has_frame = first->has_frame();
-        if (!has_frame && !has_ended && !watched) return false;
+      if (!connections_.empty()) {
+        size_t index;
+        const Step step = choose(index);
+        Connection* const first = connections_[index].get();
+        has_ended = step == Step::kDrained;
+        has_frame = step == Step::kMarked;
+        if (step == Step::kOnlyOwes) return true;
+        if (step == Step::kIdle && !watched) return false;
         seen.is_stalled = has_frame && first->side_.free_mark() == ReaderSide::kNoMark &&
                           taken_ - released_ < first->side_.max_held();
         if (has_frame && !seen.is_stalled) {
@@ -249,7 +341,7 @@ bool Reader::is_ready(Watched* watched) {
           const auto is_mapped = [&](uint32_t id) { return id == 0 || first->blocks_.count(id); };
           if (is_mapped(record.block) && is_mapped(record.notes_block)) return true;
         }
-        seen.connection = connections_.front();
+        seen.connection = connections_[index];
       }
     }
     if (has_frame && !seen.is_stalled) {

@@ -11,12 +11,14 @@
 
 #include "cuda/gpu.h"
 #include "cuda/use.h"
+#include "lane/copies.h"
 #include "os/link_thread.h"
 #include "os/memory.h"
 #include "os/waiter.h"
 #include "protocol/arrays.h"
 #include "protocol/messages.h"
 #include "protocol/seats.h"
+#include "protocol/shares.h"
 #include "protocol/slots.h"
 
 namespace framelane {
@@ -33,6 +35,10 @@ struct ReaderOptions {
   bool copy = true;  // Of the frames of an ivshmem lane.
   // For views that the binding cannot keep read-only.
   Edits edits = Edits::kNone;
+  std::optional<std::string> share{};
+  // For a collector: after how many writers it ends, or 0 for never.
+  std::optional<int64_t> collect{};
+  bool writable = false;  // Frames are copies, or for a collector mapped so.
 };
 
 // Keeps a frame's bytes mapped, and its slot from being reused.
@@ -42,9 +48,10 @@ class Hold {
   Hold(const Hold&) = delete;
   ~Hold() { release(); }
 
-  // The slot returns once what is now queued on `work` is over.
+  // The slot, or the buffer of a copy, returns once what is now queued on `work` is over.
   void release(const GpuWork& work = {}) {
-    if (mark_ != ReaderSide::kNoMark) give_back(work);
+    if (mark_ != ReaderSide::kNoMark) return give_back(work);
+    if (!work.empty()) keep_region_for(work);
   }
   // Whether a fork may have views of these bytes. GPU memory does not survive one.
   bool is_forked() const { return forks_begun_ != forks_begun && !(region && region->gpu); }
@@ -58,9 +65,26 @@ class Hold {
   friend class Reader;
 
   void give_back(const GpuWork& work);
+  void keep_region_for(const GpuWork& work);
 
   uint32_t mark_ = ReaderSide::kNoMark;
   uint32_t forks_begun_ = 0;
+};
+
+// What a member of a share owes for a frame. If it ends unsettled, the frame is given back.
+class Duty {
+ public:
+  Duty(std::shared_ptr<Connection> connection, uint64_t seq)
+      : connection_(std::move(connection)), seq_(seq) {}
+  Duty(const Duty&) = delete;
+  ~Duty() { settle(false); }
+
+  // Only the first call counts.
+  void settle(bool is_done) noexcept;
+
+ private:
+  const std::shared_ptr<Connection> connection_;
+  std::atomic<uint64_t> seq_;
 };
 
 // All that a reader learns of a frame.
@@ -87,6 +111,8 @@ struct Frame {
   Record record;
   std::string large_notes;
   uint64_t cursor;  // When it was marked.
+  uint32_t attempt;
+  std::unique_ptr<Duty> duty;  // For a member of a share, once it is accepted.
 };
 
 // One writer, as a reader sees it. Each transport has a kind.
@@ -98,8 +124,9 @@ class Connection {
     int page_fd;
     uint64_t page_offset;
     Descriptor writer_bell;
-    uint64_t start;  // The seq before the first frame.
-    uint64_t grant;  // Not 0 where the page begins a Seat.
+    uint64_t start;            // The seq before the first frame.
+    uint64_t grant;            // Not 0 where the page begins a Seat.
+    int lane_control_fd = -1;  // For a member of a share.
   };
 
   Connection(Reader& reader, Shared shared);
@@ -118,8 +145,10 @@ class Connection {
   virtual const Gpu* gpu() { return nullptr; }
 
   uint64_t epoch;
+  SenderStatus sender{};  // For a collector.
 
  protected:
+  friend class Duty;
   friend class Hold;
   friend class Reader;
 
@@ -142,6 +171,8 @@ class Connection {
   virtual int64_t clock_offset_ns() const { return 0; }
   // Follows the detaching of the shared pages.
   virtual void let_go() = 0;
+  // Has the writer look at a member's page now.
+  virtual void report_progress() {}
 
   // With no lock. It ends in add_block(), unless the block has been dropped meanwhile.
   virtual void map_block(uint32_t id) = 0;
@@ -152,12 +183,18 @@ class Connection {
   void drop_block(uint32_t id);
   // "failed: " and the writer's cause, if it left one.
   std::optional<std::string> explain_failure() const;
+  // Whether the writer has closed cleanly. A member may still be dealt others' frames then.
+  bool is_lane_closed() const {
+    return load_acquire((lane_control_ ? *lane_control_ : control_).as<Control>()->state) ==
+           kClosed;
+  }
   void wake_writer() {
     if (side_.writer_needs_waking()) writer_bell_.ring();
   }
 
   const std::shared_ptr<Reader> reader_;
   Mapping control_, page_;
+  std::optional<Mapping> lane_control_;
   ReaderSide side_;
   Bell writer_bell_;
   const uint64_t start_, grant_;
@@ -165,6 +202,7 @@ class Connection {
 
  private:
   uint64_t unread() const;
+  void tell_writer(bool must_report);
 
   std::atomic<bool> has_hung_up_{false};
   // The reader's lock guards the rest.
@@ -176,6 +214,7 @@ class Connection {
   uint64_t skipped_ = 0;        // As in the last record taken,
   uint64_t skipped_since_ = 0;  // and its rise since the first.
   uint64_t timed_ns_ = 0;
+  uint64_t duties_ = 0;
 };
 
 // How a reader finds writers. This base finds none. All calls come with the link lock.
@@ -206,15 +245,24 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
     bool is_stalled = false;  // It has a frame, but not the block or a mark for it.
     Waiter::Ticket ticket{};
 
-    uint64_t* nap() const { return connection ? connection->side_.nap() : nullptr; }
+    uint64_t* nap() const {
+      return connection && !reader->reads_all_ ? connection->side_.nap() : nullptr;
+    }
     bool has_news() const {
-      return reader->waiter_.nudges() != nudges ||
-             (connection && !is_stalled &&
-              (connection->side_.has_frame() || connection->side_.state() != kOpen));
+      if (reader->waiter_.nudges() != nudges) return true;
+      if (is_stalled) return false;
+      if (reader->reads_all_) return reader->has_work();
+      return connection && (connection->side_.has_frame() || connection->side_.state() != kOpen);
     }
     // See Waiter.
-    void arm() { ticket = reader->waiter_.arm(nap()); }
-    void disarm() { reader->waiter_.disarm(nap(), ticket); }
+    void arm() {
+      reader->set_all_naps(true);
+      ticket = reader->waiter_.arm(nap());
+    }
+    void disarm() {
+      reader->waiter_.disarm(nap(), ticket);
+      reader->set_all_naps(false);
+    }
   };
   // Whether next() would return a frame or throw, without waiting. If not, it fills `watched`.
   bool is_ready(Watched* watched = nullptr);
@@ -230,6 +278,8 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   const Gpu* gpu();
 
   ReaderStatus status();
+  // A collector's answer to an inquiry.
+  Status lane_status();
   uint64_t held();
   std::optional<Error> ending();
   Error timed_out(int64_t timeout_ns);
@@ -256,6 +306,10 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   void count_missed(uint64_t frames);
   // Its writer has gone. What it has queued is still read.
   void lose(Connection& connection);
+  // Its writer has broken the protocol. That ends the reader, unless it is a collector.
+  void reject(Connection& connection, const Error& error);
+  // For a collector. `failure` follows the writer's name in a sentence.
+  void count_ended_writer(std::string_view name, const std::optional<std::string>& failure);
   size_t connection_count() const { return connections_.size(); }
   bool has_live_connection() const;
   // The first ending stays, until the reader is closed.
@@ -269,25 +323,36 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
 
  private:
   friend class Connection;
+  friend class Duty;
   friend class Hold;
 
-  enum class Step { kMarked, kRetry, kIdle, kStalled, kHoldsTooMany, kDrained };
+  enum class Step { kMarked, kRetry, kIdle, kStalled, kHoldsTooMany, kDrained, kOnlyOwes };
 
   Reader(std::string lane, const ReaderOptions& options);
 
+  Step choose(size_t& index) const;
+  bool has_work();
+  void set_all_naps(bool is_asleep);
   Step take(Frame& frame, Caller& caller);
   Step mark(Frame& frame, uint32_t& lacking);
   uint32_t locate(Frame& frame);
+  bool deliver(Frame& frame);
   void skip_spoiled(Frame& frame);
   void finish(Connection& connection);
   void forget(Connection& connection);
   std::string title() const;
+  Error end_of_stream() const;
 
+  const bool reads_all_;  // Its connections side by side, as collectors and members do.
   SpinLock lock_;
   Birth birth_;
   // The one being read, and then its successors. Changes need both locks.
   std::deque<std::shared_ptr<Connection>> connections_;
   std::optional<Error> ending_;
+  size_t next_turn_ = 0;
+  uint64_t naps_ = 0, sleepers_ = 0;
+  std::shared_ptr<const Layout> last_layout_;
+  const std::shared_ptr<Copies> copies_ = std::make_shared<Copies>();
   uint64_t taken_ = 0;
   std::atomic<uint64_t> released_{0};
   Waiter waiter_;
@@ -296,6 +361,8 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   bool has_had_writer_ = false;
   uint64_t received_before_ = 0, dropped_before_ = 0;
   uint64_t missed_ = 0;  // For the next connection.
+  uint64_t writers_ended_ = 0, writers_failed_ = 0;
+  std::string first_failure_;
 };
 
 }  // namespace framelane

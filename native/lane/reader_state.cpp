@@ -22,7 +22,22 @@ Join join_for(const ReaderOptions& options) {
   require_within("depth", options.depth, 1, kMaxDepth);
   require_within("max_held", options.max_held, 2, kMaxHeld);
   require_within("latency_us", options.latency_us, 0, 1'000'000'000'000);
+  if ((options.share || options.collect) && options.mode != Mode::kFifo) {
+    throw Error(ErrorKind::kInvalid,
+                "shares and collectors lose no frame, so their mode is \"fifo\"");
+  }
+  if (options.collect && (options.share || options.reconnect)) {
+    throw Error(ErrorKind::kInvalid,
+                "a collector is the only reader of its writers, and outlasts "
+                "them anyway. Leave out share and reconnect.");
+  }
+  if (options.collect) require_within("collect", *options.collect, 0, INT32_MAX);
+  if (options.share) require_name(*options.share, "a share's name");
+  if (options.share && options.share->size() > kMaxShareNameSize) {
+    throw Error(ErrorKind::kInvalid, "a share's name takes at most ", kMaxShareNameSize, " bytes");
+  }
   Join join{};
+  join.share.assign(options.share.value_or(""));
   join.token = random_token();
   join.pid = getpid();
   join.latency_us = options.latency_us;
@@ -33,19 +48,26 @@ Join join_for(const ReaderOptions& options) {
   return join;
 }
 
+size_t page_size(const Connection::Shared& shared) {
+  if (shared.grant) return sizeof(Seat);
+  return shared.lane_control_fd >= 0 ? sizeof(MemberPage) : sizeof(ReaderPage);
+}
+
 }  // namespace
 
 Connection::Connection(Reader& reader, Shared shared)
     : reader_(reader.shared_from_this()),
       control_(shared.control_fd, sizeof(Control), shared.control_offset, false),
-      page_(shared.page_fd, shared.grant ? sizeof(Seat) : sizeof(ReaderPage), shared.page_offset,
-            true),
+      page_(shared.page_fd, page_size(shared), shared.page_offset, true),
       side_(control_.as<Control>(), page_.as<ReaderPage>(), reader.join.is_fifo(),
-            reader.join.max_held, shared.start),
+            reader.join.max_held, shared.start, reader.join.window()),
       writer_bell_(std::move(shared.writer_bell)),
       start_(shared.start),
       grant_(shared.grant) {
   epoch = load_relaxed(control_.as<Control>()->epoch);
+  if (shared.lane_control_fd < 0) return;
+  lane_control_.emplace(shared.lane_control_fd, sizeof(Control), 0, false);
+  side_.watch_writer_in(lane_control_->as<Control>());
 }
 
 void Connection::add_block(uint32_t id, MappedBlock block) {
@@ -75,7 +97,11 @@ std::shared_ptr<Reader> Reader::create(std::string lane, const ReaderOptions& op
 }
 
 Reader::Reader(std::string lane, const ReaderOptions& options)
-    : lane(std::move(lane)), options(options), join(join_for(options)), waiter_(options.spin_ns) {}
+    : lane(std::move(lane)),
+      options(options),
+      join(join_for(options)),
+      reads_all_(options.share || options.collect),
+      waiter_(options.spin_ns) {}
 
 void Reader::start(std::unique_ptr<ReaderTransport> transport) {
   require_link_thread();
@@ -84,7 +110,7 @@ void Reader::start(std::unique_ptr<ReaderTransport> transport) {
 }
 
 void Reader::adopt(std::shared_ptr<Connection> connection, uint64_t missed) {
-  while (!join.is_fifo() && !connections_.empty()) forget(*connections_.front());
+  while (join.mode == Mode::kLatest && !connections_.empty()) forget(*connections_.front());
   count_missed(missed);
   waiter_.expect_gpu(connection->is_on_gpu_);
   connection->missed_ = std::exchange(missed_, 0);
@@ -104,11 +130,37 @@ void Reader::count_missed(uint64_t frames) {
 
 void Reader::lose(Connection& connection) {
   connection.has_hung_up_ = true;
+  if (options.collect && !connection.has_frame()) finish(connection);
   if (options.reconnect && !connection.is_detached_) {
     if (!connection.has_frame()) forget(connection);
     transport_->connection_ended();
   }
   waiter_.nudge();
+}
+
+void Reader::reject(Connection& connection, const Error& error) {
+  if (!options.collect || error.kind != ErrorKind::kProtocol) return fail(error);
+  if (connection.is_detached_) return;
+  const SenderStatus sender = connection.sender;
+  log_warning(concat("lane \"", lane, "\" dropped writer \"", sender.name.view(), "\" (pid ",
+                     sender.pid, "): ", error.what()));
+  forget(connection);
+  count_ended_writer(sender.name.view(), "broke the protocol");
+}
+
+void Reader::count_ended_writer(std::string_view name, const std::optional<std::string>& failure) {
+  ++writers_ended_;
+  if (failure && writers_failed_++ == 0) first_failure_ = concat("\"", name, "\" ", *failure);
+  const uint64_t awaited = *options.collect;
+  if (awaited == 0 || writers_ended_ < awaited || !connections_.empty()) return;
+  if (writers_failed_ == 0) return end(end_of_stream());
+  end(Error(ErrorKind::kPeerDied, writers_failed_, " of the ", writers_ended_,
+            " writers of lane \"", lane, "\" did not close it. The first was ", first_failure_));
+}
+
+Error Reader::end_of_stream() const {
+  const char* who = options.collect ? "every writer" : "the writer";
+  return Error(ErrorKind::kEndOfStream, who, " closed lane \"", lane, "\"");
 }
 
 bool Reader::has_live_connection() const {
@@ -120,11 +172,17 @@ bool Reader::has_live_connection() const {
 void Reader::finish(Connection& connection) {
   const LinkLock link;
   if (connection.is_detached_) return;
-  if (options.reconnect) {
+  if (options.collect) {
+    const SenderStatus sender = connection.sender;
+    const auto failure =
+        connection.lost_nothing() ? std::nullopt : std::optional(connection.explain_end());
+    forget(connection);
+    count_ended_writer(sender.name.view(), failure);
+  } else if (options.reconnect) {
     forget(connection);
     transport_->connection_ended();
   } else if (connection.lost_nothing()) {
-    end(Error(ErrorKind::kEndOfStream, "the writer closed lane \"", lane, "\""));
+    end(end_of_stream());
   } else {
     end(Error(ErrorKind::kPeerDied, "the writer of lane \"", lane, "\" ", connection.explain_end(),
               ". Pass reconnect=True to go on after that."));
@@ -155,6 +213,7 @@ void Reader::forget(Connection& connection) {
   }
   connection.page_.discard();
   connection.control_.discard();
+  if (connection.lane_control_) connection.lane_control_->discard();
   connection.writer_bell_.close();
   connection.let_go();
   waiter_.nudge();
@@ -171,6 +230,7 @@ void Reader::end(const Error& error) {
   while (!connections_.empty()) forget(*connections_.front());
   transport_->close();
   waiter_.close();
+  copies_->close();
   remove_resident(this);
   if (on_change && !birth_.inherited()) on_change();
 }
@@ -209,7 +269,7 @@ void Reader::wait_for_writer(Wait& wait) {
     {
       const LinkLock link;
       if (const auto error = ending()) throw *error;
-      if (has_had_writer_) break;
+      if (has_had_writer_ || options.collect) break;
       if (is_over || (is_late && transport_->finds_nobody())) {
         throw Error(ErrorKind::kTimeout, "could not join lane \"", lane, "\" within ",
                     static_cast<double>(wait.timeout_ns) / kSecond,
@@ -244,6 +304,9 @@ ReaderStatus Reader::status() {
   const LinkLock link;
   status.received = received_before_;
   status.dropped = dropped_before_;
+  status.writers = options.collect ? connections_.size() : 0;
+  status.writers_ended = writers_ended_;
+  status.writers_failed = writers_failed_;
   for (const auto& connection : connections_) {
     status.is_attached |= connection->is_live();
     std::lock_guard lock(lock_);
@@ -252,6 +315,7 @@ ReaderStatus Reader::status() {
     status.received += side.received();
     status.dropped += cursor - connection->start_ - side.received() + connection->skipped_since_;
     status.unread += unread;
+    status.owed += options.share ? unread + connection->duties_ : 0;
     if (connection == connections_.front()) status.latency_ns = side.latency_ns();
     if (unread == 0) continue;
     const uint64_t since =
@@ -260,6 +324,31 @@ ReaderStatus Reader::status() {
     status.behind_ns = std::max(status.behind_ns, behind);
   }
   return status;
+}
+
+Status Reader::lane_status() {
+  const LinkLock link;
+  Status lane_status{{}, {status()}};
+  WriterStatus& sum = lane_status.writer;
+  ReaderStatus& own = lane_status.readers[0];
+  own.join.token = 0;
+  sum.is_collector = true;
+  sum.pid = join.pid;
+  sum.epoch = join.token >> 1;
+  sum.gpu_ordinal = -1;
+  sum.frames = own.received + own.dropped + own.unread;
+  sum.name.assign(lane);
+  std::lock_guard lock(lock_);
+  for (const auto& connection : connections_) {
+    SenderStatus& sender = lane_status.senders.emplace_back(connection->sender);
+    sender.frames = connection->side_.head();
+    sender.unread = connection->unread();
+    for (const auto& [id, block] : connection->blocks_) {
+      sum.pool_bytes += block.size;
+      if (block.region->gpu) sum.gpu_ordinal = block.region->gpu->ordinal;
+    }
+  }
+  return lane_status;
 }
 
 Error Reader::timed_out(int64_t timeout_ns) {

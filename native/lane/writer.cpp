@@ -95,13 +95,34 @@ bool Writer::has_room() {
   }
   for (const auto& reader : readers_) {
     // The known cursor is enough until it says "full", which spares a cache miss a frame.
-    if (reader->lacks_blocks ||
-        (reader->watch.is_full(frames_) && refresh(*reader) && reader->watch.is_full(frames_))) {
+    const auto is_full = [&] { return !reader->member && reader->watch.is_full(frames_); };
+    if (reader->lacks_blocks || (is_full() && refresh(*reader) && is_full())) {
       blame(reader.get());
       return false;
     }
   }
-  return true;
+  if (options.sender_name) return !readers_.empty() && !readers_.front()->is_faulty;
+  return shares_.empty() || shares_have_room();
+}
+
+bool Writer::shares_have_room() {
+  if (!shares_.find_full(unfinished_.size())) return true;
+  update_shares();
+  const Member* const busiest = shares_.find_full(unfinished_.size());
+  for (const auto& reader : readers_) {
+    if (busiest && reader->member == busiest) blame(reader.get());
+  }
+  return !busiest;
+}
+
+void Writer::update_shares() {
+  do {
+    for (const auto& reader : readers_) {
+      if (reader->member && refresh(*reader) && !shares_.take_outcomes(*reader->member)) {
+        reject(*reader);
+      }
+    }
+  } while (shares_.deal());
 }
 
 // A writer that was paused may find that another has taken its region, and must then leave it
@@ -227,9 +248,12 @@ void Writer::commit(const Record& record, const Frame& frame, uint64_t size) {
   }
   side_.commit(record);
   for (const auto& reader : readers_) {
-    if (reader->watch.needs_waking()) reader->bell.ring();
+    if (!reader->member && reader->watch.needs_waking()) reader->bell.ring();
   }
   queued_.push_back(frame);
+  if (shares_.empty()) return;
+  shares_.offer(record, frame.slot, frame.notes);
+  update_shares();
 }
 
 void Writer::abandon_draft() {
@@ -262,14 +286,18 @@ void Writer::release_after(const GpuWork& work, Slot slot, bool never_again) {
 // Frees the slots of the frames that no reader protects any more.
 void Writer::reclaim() {
   if (!check_open()) return;
-  uint64_t below = side_.raise_horizon();
+  const uint64_t head = side_.raise_horizon();
+  uint64_t below = head;
+  if (!shares_.empty()) update_shares();
   marks_.clear();
   for (const auto& reader : readers_) {
-    if (!refresh(*reader)) continue;
-    if (reader->watch.is_fifo()) below = std::min(below, reader->watch.cursor() + 1);
+    if (reader->member && !reader->is_faulty) shares_.reclaim(*reader->member);
+    if (reader->member || !refresh(*reader)) continue;
+    below = std::min(below, reader->watch.oldest_wanted(head));
     reader->watch.for_each_mark([&](uint64_t seq) { marks_.push_back(seq); });
     retire_forked(*reader);
   }
+  if (options.sender_name) below = std::min(below, collected_ + 1);  // For the next collector.
   if (marks_.size() > 1) std::sort(marks_.begin(), marks_.end());
   const auto free_unless_marked = [&](const Frame& frame) {
     if (std::binary_search(marks_.begin(), marks_.end(), frame.seq)) return false;
@@ -285,17 +313,22 @@ void Writer::reclaim() {
 
 // False for a reader that no longer counts.
 bool Writer::refresh(Reader& reader) {
-  if (!reader.is_faulty && !reader.watch.refresh(side_.head())) {
-    reader.is_faulty = true;
-    retire_marked(reader);
-    if (reader.socket_fd >= 0) shutdown(reader.socket_fd, SHUT_RD);
-  }
+  const uint64_t head = reader.member ? reader.member->head() : side_.head();
+  if (!reader.is_faulty && !reader.watch.refresh(head)) reject(reader);
+  if (options.sender_name) collected_ = reader.watch.cursor();
   return !reader.is_faulty || reader.socket_fd < 0;
+}
+
+void Writer::reject(Reader& reader) {
+  reader.is_faulty = true;
+  retire_marked(reader);
+  if (reader.socket_fd >= 0) shutdown(reader.socket_fd, SHUT_RD);
 }
 
 // A reader that has left may still have views, or GPU work that reads them. Its slots are never
 // written again: the pool replaces them, and the kernel frees them with their last mapping.
 void Writer::retire_marked(Reader& reader) {
+  if (reader.member) return;  // Its marks have numbers of their own, which Shares knows.
   reader.watch.for_each_mark([&](uint64_t seq) {
     const auto retire_if_marked = [&](const Frame& frame) {
       if (frame.seq != seq) return;
@@ -331,6 +364,7 @@ bool Writer::grow(const Layout* layout, uint64_t size, bool for_copy) {
     std::lock_guard lock(lock_);
     if (!check_open() || pool_.has_free_slot(size, for_notes)) return true;
     plan = layout ? pool_.plan(*layout, for_copy, frames_) : pool_.plan_for_notes(size, frames_);
+    if (!plan && shares_.shed()) return true;
     for (const auto& block : pool_.blocks()) {
       busy += block->for_notes ? 0 : block->busy();
       left += block->left();
@@ -387,8 +421,10 @@ void Writer::tidy() {
   {
     std::lock_guard lock(lock_);
     reclaim();
+    shares_.tidy(now_ns());
     pool_.tidy(frames_);
   }
+  log_warnings();
   drop_spent_blocks();
 }
 
@@ -400,7 +436,8 @@ std::optional<BlockMemory> WriterTransport::allocate(uint64_t size, bool for_not
     memory.file = create_memory_file(size, "frames");
     memory.region = std::make_shared<HostRegion>(memory.file.get(), size, 0, true,
                                                  for_notes ? Edits::kNone : Edits::kPrivate, true);
-    forbid_new_writers(memory.file.get());
+    // A collector is the only reader, and may edit its frames in place.
+    if (!writer_.options.sender_name) forbid_new_writers(memory.file.get());
   }
   memory.id = ++last_block_id_;
   return memory;

@@ -13,6 +13,7 @@
 #include "cuda/gpu.h"
 #include "cuda/use.h"
 #include "lane/pool.h"
+#include "lane/shares.h"
 #include "os/link_thread.h"
 #include "os/waiter.h"
 #include "protocol/messages.h"
@@ -26,6 +27,8 @@ struct WriterOptions {
   const Gpu* gpu = nullptr;
   uint64_t max_bytes = 0;  // 0 is no cap.
   std::optional<gid_t> group;
+  // For a writer that connects to a collector: what that calls it.
+  std::optional<std::string> sender_name{};
 };
 
 // How readers find a writer and get its memory. This base has anonymous memory and no readers.
@@ -152,6 +155,9 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   void close_until_exit(int64_t patience_ns, const Failure& if_late);
   // Tells them sooner. Does nothing unless the lane awaits the exit.
   void decide_ending(const Failure& failure);
+  // After a clean close it goes on dealing retries, until its shares are done. Before the process
+  // exits, this waits for that while they make progress.
+  void outlast_shares();
 
   const std::string name;  // As the user gave it.
   const WriterOptions options;
@@ -184,6 +190,9 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
     const uint64_t* ready_word;
     uint64_t ready_value;
     bool is_listed;  // In statistics, and for wait_for_readers().
+    // For a member of a share: see Member::Parts.
+    int control_fd = -1;
+    pid_t process = 0;
   };
   // Returns the seq before the reader's first frame.
   uint64_t add_reader(NewReader reader);
@@ -193,6 +202,12 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   void note_missing_blocks(uint32_t id, bool are_missing);
   bool is_faulty(uint32_t id);
   void remove_reader(uint32_t id);
+  // Acts on what the members of shares have stored.
+  void attend_to_shares();
+  // Every call throws `error` from now on.
+  void fail(const Error& error);
+  // Of a writer that connects: the frames that no collector has taken.
+  uint64_t uncollected();
   // A descriptor that wakes this writer.
   Descriptor create_bell();
   // They stay as they are until the link lock is released.
@@ -217,6 +232,7 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
     bool is_listed, is_faulty = false, lacks_blocks = false;
     int64_t stalled_ns = 0;
     Join join;
+    Member* member = nullptr;
   };
   struct Frame {
     uint64_t seq;
@@ -244,11 +260,16 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   void tidy();
   void stop_writing();
   void tell_readers(const Failure& failure);
+  void let_go();
+  void log_warnings();
 
   // These need `lock_`.
   bool check_open();
   bool has_room();
   bool refresh(Reader& reader);
+  void reject(Reader& reader);
+  void update_shares();
+  bool shares_have_room();
   void commit(const Record& record, const Frame& frame, uint64_t size);
   void reclaim();
   void retire_marked(Reader& reader);
@@ -267,6 +288,9 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   WriterSide side_;
   Pool pool_;
   std::vector<std::unique_ptr<Reader>> readers_;
+  Shares shares_{pool_};
+  uint64_t collected_ = 0;  // The last frame that any collector has taken.
+  std::optional<Error> failure_;
   std::deque<Unfinished> unfinished_;
   std::deque<Frame> queued_;  // Committed, in order, and not yet passed by every cursor.
   std::vector<Frame> held_;   // Passed, but marked.
@@ -283,8 +307,9 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   Timer tidying_;
   std::atomic<bool> is_closed_{false}, was_replaced_{false};
   bool is_abandoned_ = false;
-  bool owes_ending_ = false;  // It is closed, and its readers have yet to be told.
-  bool has_let_go_ = false;   // Its transport is closed, and no longer looks at blocks.
+  bool owes_ending_ = false;    // It is closed, and its readers have yet to be told.
+  bool awaits_shares_ = false;  // Its other readers have been told.
+  bool has_let_go_ = false;     // Its transport is closed, and no longer looks at blocks.
 };
 
 }  // namespace framelane

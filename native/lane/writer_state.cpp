@@ -75,9 +75,10 @@ void Writer::start(std::unique_ptr<WriterTransport> transport) {
 }
 
 Writer::Reader::Reader(NewReader& reader, uint64_t start)
-    : page(reader.page_fd, sizeof(ReaderPage), reader.page_offset, false),
+    : page(reader.page_fd, reader.join.has_share() ? sizeof(MemberPage) : sizeof(ReaderPage),
+           reader.page_offset, false),
       watch(page.as<ReaderPage>(), reader.join.is_fifo() ? reader.join.depth : 0,
-            reader.join.max_held, start),
+            reader.join.max_held, start, reader.join.window()),
       bell(std::move(reader.bell)),
       id(reader.id),
       socket_fd(reader.socket_fd),
@@ -88,9 +89,18 @@ Writer::Reader::Reader(NewReader& reader, uint64_t start)
 
 uint64_t Writer::add_reader(NewReader reader) {
   std::lock_guard lock(lock_);
-  // A latest reader begins with the frame already published.
-  const uint64_t head = side_.head(), start = reader.join.is_fifo() || head == 0 ? head : head - 1;
-  readers_.push_back(std::make_unique<Reader>(reader, start));
+  uint64_t start = side_.head();
+  if (reader.join.mode == Mode::kLatest && start > 0) --start;  // It gets the one that is there.
+  if (reader.join.has_share()) start = 0;
+  if (options.sender_name) start = collected_;
+  readers_.reserve(readers_.size() + 1);
+  auto added = std::make_unique<Reader>(reader, start);
+  if (reader.join.has_share()) {
+    added->member = &shares_.add({added->id, added->join, reader.process, reader.control_fd,
+                                  added->page.as<MemberPage>(), added->watch, added->bell},
+                                 epoch);
+  }
+  readers_.push_back(std::move(added));
   return start;
 }
 
@@ -109,6 +119,7 @@ void Writer::list_reader(uint32_t id) {
   {
     std::lock_guard lock(lock_);
     if (Reader* reader = find_reader(id)) reader->is_listed = true;
+    update_shares();
   }
   waiter_.nudge();
   if (on_change) on_change();
@@ -135,11 +146,49 @@ void Writer::remove_reader(uint32_t id) {
     Reader* const reader = find_reader(id);
     if (!reader) return;
     if (blamed_ == reader) blame(nullptr);
+    refresh(*reader);
     retire_marked(*reader);
+    if (reader->member && !reader->is_faulty) shares_.take_outcomes(*reader->member);
+    if (reader->member) shares_.remove(*reader->member);
     readers_.erase(std::find_if(readers_.begin(), readers_.end(),
                                 [&](const auto& entry) { return entry.get() == reader; }));
   }
+  attend_to_shares();
+}
+
+void Writer::attend_to_shares() {
+  bool is_done;
+  {
+    std::lock_guard lock(lock_);
+    update_shares();
+    is_done = awaits_shares_ && shares_.owed() == 0;
+  }
+  log_warnings();
   waiter_.nudge();
+  // Later, since the transport that is calling goes with it.
+  if (is_done) call_later(0, [self = shared_from_this()] { self->let_go(); });
+}
+
+void Writer::log_warnings() {
+  std::unique_lock lock(lock_);
+  const auto warnings = shares_.take_warnings();
+  lock.unlock();
+  for (const std::string& text : warnings) log_warning(concat("lane \"", name, "\": ", text));
+}
+
+void Writer::fail(const Error& error) {
+  {
+    std::lock_guard lock(lock_);
+    if (!check_open()) return;
+    failure_.emplace(error.kind, "lane \"", name, "\": ", error.what());
+    state_ = kFailed;
+  }
+  waiter_.nudge();
+}
+
+uint64_t Writer::uncollected() {
+  std::lock_guard lock(lock_);
+  return side_.head() - collected_;
 }
 
 // Only the reader keeps it, and it goes with that.
@@ -225,7 +274,9 @@ void Writer::blame_greatest_holder() {
   Reader* greatest = nullptr;
   uint64_t most = 0;
   for (const auto& reader : readers_) {
-    uint64_t kept = reader->watch.is_fifo() ? side_.head() - reader->watch.cursor() : 0;
+    const uint64_t head = reader->member ? reader->member->head() : side_.head();
+    uint64_t kept = head + 1 - std::min(head + 1, reader->watch.oldest_wanted(head));
+    if (reader->join.mode == Mode::kLatest) kept = 0;  // The newest frame stays anyway.
     reader->watch.for_each_mark([&](uint64_t) { ++kept; });
     if (kept > most) greatest = reader.get();
     most = std::max(most, kept);
@@ -257,10 +308,11 @@ Status Writer::status() {
   own.pid = getpid();
   own.epoch = epoch;
   own.gpu_ordinal = options.gpu ? options.gpu->ordinal : -1;
-  own.reader_size = sizeof(ReaderStatus);
   own.name.assign(name);
   std::lock_guard lock(lock_);
   charge_stall();
+  update_shares();
+  status.shares = shares_.status();
   own.frames = frames_;
   own.bytes_published = bytes_;
   own.bytes_copied = bytes_copied_;
@@ -273,8 +325,12 @@ Status Writer::status() {
   for (const auto& reader : readers_) {
     refresh(*reader);
     if (!reader->is_listed || reader->is_faulty) continue;
+    const Member* const member = reader->member;
     status.readers.push_back(
-        describe_reader(reader->join, reader->watch, *control_.as<Control>(), side_.head()));
+        member
+            ? describe_reader(reader->join, reader->watch, member->control(), member->head())
+            : describe_reader(reader->join, reader->watch, *control_.as<Control>(), side_.head()));
+    status.readers.back().owed = member ? member->owed() : 0;
     status.readers.back().stalled_ns = reader->stalled_ns;
   }
   return status;
@@ -305,6 +361,7 @@ Error Writer::ending() const {
                  "forking.");
   }
   if (is_closed_) return Error(ErrorKind::kClosed, "the writer of lane \"", name, "\" is closed");
+  if (failure_) return *failure_;
   if (was_replaced_) {
     return Error(ErrorKind::kNameInUse, "another writer took lane \"", name,
                  "\" while this one was silent. Stop one of them. If this machine is paused at "
@@ -319,14 +376,22 @@ Error Writer::timed_out(int64_t timeout_ns) {
   const uint64_t unfinished = now.writer.frames - std::min(committed(), now.writer.frames);
   bool awaits_gpu = unfinished >= kMaxUnfinished;
   std::string cause = list_readers(now, [&](const ReaderStatus& reader) {
+    if (reader.owed - reader.unread >= reader.join.max_held && reader.join.has_share()) {
+      return concat("has read ", reader.owed - reader.unread, " frames of share \"",
+                    reader.join.share.view(), "\" and called done() on none of them");
+    }
     const bool is_full = reader.join.is_fifo() && reader.unread + unfinished >= reader.join.depth;
     awaits_gpu |= is_full;
     if (!is_full || reader.unread == 0) return std::string();
     return concat("has ", reader.unread, " unread frames and has been behind for ",
                   reader.behind_ns / (10 * kMillisecond) / 100.0, " s");
   });
-  if (!cause.empty()) {
-    cause += ". Speed it up, raise its depth, or give it mode=\"latest\".";
+  if (options.sender_name && now.readers.empty()) {
+    cause = "no collector has answered. Open a Reader there with collect=True.";
+  } else if (!cause.empty() && (options.sender_name || !now.shares.empty())) {
+    cause += ". Speed it up, or raise its depth.";
+  } else if (!cause.empty()) {
+    cause += ". Speed it up, raise its depth, or give it mode=\"latest\" or \"recent\".";
   } else if (awaits_gpu) {
     cause = concat("the GPU has yet to finish ", unfinished, " earlier frames.");
   } else if (options.max_bytes != 0) {
@@ -350,6 +415,10 @@ Error Writer::timed_out(int64_t timeout_ns) {
 
 void Writer::end(LaneState state, std::string_view cause) {
   state_ = state;
+  // Shares come first, so that a member who sees the lane's end has been dealt all its frames.
+  if (state == kClosed) shares_.close();
+  update_shares();
+  if (state == kFailed) shares_.end(state, shortened(cause, 8 * kCauseWords));
   side_.end(state, shortened(cause, 8 * kCauseWords));
   for (const auto& reader : readers_) reader->bell.ring();
 }
@@ -372,14 +441,49 @@ void Writer::tell_readers(const Failure& failure) {
       was_replaced_ = owner_ && load_acquire(*owner_) != epoch;
       if (!was_replaced_ && !failure) transport_->before_clean_end(side_.head());
       if (!was_replaced_) end(failure ? kFailed : kClosed, failure.value_or(""));
+      awaits_shares_ = !failure && shares_.owed() > 0;
     }
   }
+  if (!awaits_shares_ || is_inherited()) return let_go();
+  log_warnings();
+  waiter_.nudge();
+  const auto outlast = [](int, void* writer) {
+    if (const auto alive = static_cast<std::weak_ptr<Writer>*>(writer)->lock()) {
+      alive->outlast_shares();
+    }
+  };
+  call_at_exit(outlast, new std::weak_ptr<Writer>(keep_alive));
+}
+
+void Writer::outlast_shares() {
+  constexpr int64_t kPatienceNs = 5 * kSecond;
+  if (is_inherited()) return;
+  int64_t since_ns = now_ns();
+  for (uint64_t last = 0; now_ns() - since_ns < kPatienceNs; sleep_ns(kMillisecond)) {
+    std::lock_guard lock(lock_);
+    const uint64_t owed = awaits_shares_ ? shares_.owed(getpid()) : 0;
+    if (owed == 0) break;
+    if (std::exchange(last, owed) != owed) since_ns = now_ns();
+  }
+  const LinkLock link;
+  if (awaits_shares_) let_go();
+}
+
+void Writer::let_go() {
+  if (has_let_go_) return;
+  const auto keep_alive = shared_from_this();
+  if (std::lock_guard lock(lock_); std::exchange(awaits_shares_, false) && !is_inherited()) {
+    update_shares();
+    shares_.end(kClosed, "");
+  }
+  if (!is_inherited()) log_warnings();
   transport_->close();
   Blocks spent;
   {
     std::lock_guard lock(lock_);
     has_let_go_ = true;
     blamed_ = nullptr;
+    shares_.clear();
     readers_.clear();
     for (const Frame& frame : queued_) held_.push_back(frame);
     for (const Frame& frame : held_) {

@@ -6,7 +6,9 @@
 //
 // The life of frame `seq`:
 //   committed   its record is in ring[seq % kRingSize], and head >= seq
-//   protected   while it is the newest, a FIFO reader's cursor is below it, or a mark names it
+//   protected   while it is the newest, a FIFO reader's cursor is below it, a recent reader's is
+//   and
+//               it lies in that reader's window, or a mark names it
 //   reclaimed   the writer raised the horizon above it, fenced, and then found it unprotected
 #pragma once
 
@@ -39,6 +41,8 @@ inline constexpr size_t kCauseWords = 64;
 
 // A record's flag: its timestamp is on the writer's monotonic clock, and not one that a user chose.
 inline constexpr uint32_t kMonotonicTimestamp = 1;
+// In the flags of a record that is dealt to a share, the attempt lies from this bit on.
+inline constexpr uint32_t kAttemptShift = 8;
 
 // Describes one frame. Its notes are the encoded layout of its arrays, then its encoded meta.
 struct Record {

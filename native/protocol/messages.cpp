@@ -48,6 +48,48 @@ bool is_valid(const GotBlocks&) { return true; }
 bool is_valid(const HeldBackBlocks&) { return true; }
 bool is_valid(const Inquiry&) { return true; }
 bool is_valid(const Sample&) { return true; }
+bool is_valid(const Progress&) { return true; }
+
+template <size_t Size>
+bool holds_name(const Text<Size>& text) {
+  return is_terminated(text) && is_name(text.view());
+}
+
+bool is_valid(const Introduction& hello) {
+  return hello.state <= kFailed && holds_name(hello.name);
+}
+bool is_valid(const ReaderStatus& reader) { return is_valid(reader.join); }
+bool is_valid(const ShareStatus& share) { return holds_name(share.name); }
+bool is_valid(const SenderStatus& sender) { return holds_name(sender.name); }
+
+// Takes `count` items of `size` bytes off the end of `rest`.
+template <class Item>
+std::vector<Item> take_last(std::string_view& rest, uint64_t count, uint64_t size) {
+  if (count > kMaxReaders || (count > 0 && size < sizeof(Item)) || count * size > rest.size()) {
+    reject("a value is out of range");
+  }
+  std::vector<Item> items(count);
+  for (; count-- > 0; rest.remove_suffix(size)) {
+    items[count] = struct_in<Item>(rest.substr(rest.size() - size));
+    if (!is_valid(items[count])) reject("a value is out of range");
+  }
+  return items;
+}
+
+template <class Item>
+std::string_view bytes_of_all(const std::vector<Item>& items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size() * sizeof(Item)};
+}
+
+WriterStatus with_sizes(const Status& status) {
+  WriterStatus writer = status.writer;
+  writer.reader_size = sizeof(ReaderStatus);
+  writer.share_count = status.shares.size();
+  writer.share_size = sizeof(ShareStatus);
+  writer.sender_count = status.senders.size();
+  writer.sender_size = sizeof(SenderStatus);
+  return writer;
+}
 
 template <class Body>
 Body decode_body(std::string_view fixed, std::string_view) {
@@ -59,16 +101,16 @@ Body decode_body(std::string_view fixed, std::string_view) {
 template <>
 Status decode_body(std::string_view fixed, std::string_view rest) {
   Status status{struct_in<WriterStatus>(fixed), {}};
-  const size_t size = status.writer.reader_size;
-  if (size < sizeof(ReaderStatus) || rest.size() % size != 0 || rest.size() / size > kMaxReaders ||
-      !is_terminated(status.writer.name) || !is_printable(status.writer.name.view())) {
+  const WriterStatus& writer = status.writer;
+  status.senders = take_last<SenderStatus>(rest, writer.sender_count, writer.sender_size);
+  status.shares = take_last<ShareStatus>(rest, writer.share_count, writer.share_size);
+  const size_t size = writer.reader_size;
+  if (size < sizeof(ReaderStatus) || rest.size() % size != 0 || !is_terminated(writer.name) ||
+      !is_printable(writer.name.view())) {
     reject("a value is out of range");
   }
-  for (; !rest.empty(); rest.remove_prefix(size)) {
-    status.readers.push_back(struct_in<ReaderStatus>(rest));
-    if (!is_valid(status.readers.back().join)) reject("a value is out of range");
-  }
-  status.writer.reader_size = sizeof(ReaderStatus);
+  status.readers = take_last<ReaderStatus>(rest, rest.size() / size, size);
+  status.writer = with_sizes(status);
   return status;
 }
 
@@ -89,16 +131,17 @@ Message decode_type(uint32_t type, std::string_view fixed, std::string_view rest
 
 // The struct, and what follows it.
 template <class Body>
-std::pair<std::string_view, std::string_view> parts_of(const Body& body) {
-  return {bytes_of(body), {}};
+std::pair<std::string, std::string> parts_of(const Body& body) {
+  return {std::string(bytes_of(body)), {}};
 }
 
-std::pair<std::string_view, std::string_view> parts_of(const Status& status) {
-  const auto* readers = reinterpret_cast<const char*>(status.readers.data());
-  return {bytes_of(status.writer), {readers, status.readers.size() * sizeof(ReaderStatus)}};
+std::pair<std::string, std::string> parts_of(const Status& status) {
+  return {std::string(bytes_of(with_sizes(status))),
+          concat(bytes_of_all(status.readers), bytes_of_all(status.shares),
+                 bytes_of_all(status.senders))};
 }
 
-std::pair<std::string_view, std::string_view> parts_of(const ServiceMessage& message) {
+std::pair<std::string, std::string> parts_of(const ServiceMessage& message) {
   return {{}, message.bytes};
 }
 
@@ -130,9 +173,10 @@ Message decode(std::string_view packet) {
 }
 
 bool is_valid(const Join& join) {
-  return join.pid <= kMaxCount && join.latency_us <= kMaxCount && join.mode <= Mode::kLatest &&
+  return join.pid <= kMaxCount && join.latency_us <= kMaxCount && join.mode <= Mode::kRecent &&
          join.depth >= 1 && join.depth <= kMaxDepth && join.max_held >= 2 &&
-         join.max_held <= kMaxHeld && is_terminated(join.name) && is_name(join.name.view());
+         join.max_held <= kMaxHeld && holds_name(join.name) &&
+         (!join.has_share() || (holds_name(join.share) && join.is_fifo()));
 }
 
 void require_shared_version(uint64_t oldest, uint64_t newest, const std::string& owner,

@@ -37,7 +37,9 @@ struct Text {
   }
 };
 
-enum class Mode : uint32_t { kFifo = 0, kLatest = 1 };
+enum class Mode : uint32_t { kFifo = 0, kLatest = 1, kRecent = 2 };
+
+inline constexpr size_t kMaxShareNameSize = 127;
 
 // A reader's first message, with the epoll that it sleeps on.
 struct Join {
@@ -50,11 +52,16 @@ struct Join {
   uint32_t max_held;
   uint32_t reserved;
   Text<4 * kMaxNameLength + 8> name;
+  Text<kMaxShareNameSize + 1> share;  // Empty for none.
 
   bool is_fifo() const { return mode == Mode::kFifo; }
+  bool has_share() const { return share.bytes[0] != 0; }
+  // How many of the newest frames a reader that is not FIFO may take.
+  uint32_t window() const { return mode == Mode::kRecent ? depth : 1; }
 };
 
 // A writer's first message, with the control block, the reader's page and the writer's bell.
+// A member of a share gets a control block of its own there, and the lane's comes last.
 struct Welcome {
   static constexpr uint32_t kOnGpu = 1;
   static constexpr uint32_t kCountedMissedFrames = 2;  // In this reader's announcement.
@@ -111,6 +118,19 @@ struct ReaderStatus {
   Join join;
   uint64_t is_attached, received, dropped, unread, held;
   int64_t behind_ns, latency_ns, stalled_ns;
+  uint64_t owed;                                    // Of a member of a share.
+  uint64_t writers, writers_ended, writers_failed;  // Of a collector.
+};
+
+struct ShareStatus {
+  uint64_t members, waiting, owed, done, retried, given_up, dropped;
+  Text<kMaxShareNameSize + 1> name;
+};
+
+// One of a collector's writers.
+struct SenderStatus {
+  uint64_t pid, frames, unread;
+  Text<4 * kMaxNameLength + 8> name;
 };
 
 struct WriterStatus {
@@ -119,11 +139,27 @@ struct WriterStatus {
   int32_t gpu_ordinal;   // -1 on the host.
   uint32_t reader_size;  // Of each ReaderStatus that follows.
   Text<1024> name;
+  // The readers follow, then so many shares, and then so many senders.
+  uint32_t share_count, share_size, sender_count, sender_size;
+  uint64_t is_collector;  // Then this sums up its writers, and it is the only reader.
 };
 
 struct Status {
   WriterStatus writer;
   std::vector<ReaderStatus> readers;
+  std::vector<ShareStatus> shares{};
+  std::vector<SenderStatus> senders{};
+};
+
+// A writer's first message to a collector, which answers with a Join.
+struct Introduction {
+  uint64_t state;  // If not kOpen, it has ended before the two could meet, and says only that.
+  Text<4 * kMaxNameLength + 8> name;
+};
+
+// From a member of a share: its page has news that the writer should act on now.
+struct Progress {
+  uint64_t reserved;
 };
 
 // Between a server and its clients. The core only carries it.
@@ -132,12 +168,15 @@ struct ServiceMessage {
 };
 
 // New types go at the end.
-using Message = std::variant<Join, Welcome, Refusal, AddBlock, DropBlocks, GotBlocks,
-                             HeldBackBlocks, Inquiry, Sample, Status, ServiceMessage>;
+using Message =
+    std::variant<Join, Welcome, Refusal, AddBlock, DropBlocks, GotBlocks, HeldBackBlocks, Inquiry,
+                 Sample, Status, ServiceMessage, Introduction, Progress>;
 
-static_assert(sizeof(MessageHeader) == 24 && sizeof(Join) == 312 && sizeof(Welcome) == 40);
+static_assert(sizeof(MessageHeader) == 24 && sizeof(Join) == 440 && sizeof(Welcome) == 40);
 static_assert(sizeof(Refusal) == 512 && sizeof(AddBlock) == 16 && sizeof(DropBlocks) == 256);
-static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 376 && sizeof(WriterStatus) == 1104);
+static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 536 && sizeof(WriterStatus) == 1128);
+static_assert(sizeof(ShareStatus) == 184 && sizeof(SenderStatus) == 288);
+static_assert(sizeof(Introduction) == 272);
 
 inline constexpr size_t kMaxMessageSize = 16 << 10, kMaxStatusSize = 256 << 10;
 

@@ -12,6 +12,10 @@
 
 namespace framelane {
 
+inline uint64_t oldest_in_window(uint64_t cursor, uint64_t head, uint32_t window) {
+  return std::max(cursor + 1, head - std::min<uint64_t>(head, window - 1));
+}
+
 class WriterSide {
  public:
   WriterSide(Control* control, uint64_t epoch, bool capped) : control_(control) {
@@ -63,9 +67,16 @@ class WriterSide {
 // What the writer knows of one reader: its page, and the last values from it that made sense.
 class ReaderWatch {
  public:
-  // A depth of 0 stands for a latest reader. `start` is the seq before its first frame.
-  ReaderWatch(const ReaderPage* page, uint32_t depth, uint32_t max_held, uint64_t start)
-      : page_(page), depth_(depth), max_held_(max_held), start_(start), cursor_(start) {}
+  // A depth of 0 stands for a reader that skips all but the newest `window` frames. `start` is the
+  // seq before its first frame.
+  ReaderWatch(const ReaderPage* page, uint32_t depth, uint32_t max_held, uint64_t start,
+              uint32_t window = 1)
+      : page_(page),
+        depth_(depth),
+        max_held_(max_held),
+        window_(window),
+        start_(start),
+        cursor_(start) {}
 
   // For a page that still holds an earlier stream's words. Until the reader has cleared it and
   // stored `value` in `word`, it counts as all zeros.
@@ -76,6 +87,10 @@ class ReaderWatch {
 
   bool is_fifo() const { return depth_ != 0; }
   bool is_full(uint64_t issued) const { return is_fifo() && issued - cursor_ >= depth_; }
+  // The first frame that it may still take.
+  uint64_t oldest_wanted(uint64_t head) const {
+    return is_fifo() ? cursor_ + 1 : oldest_in_window(cursor_, head, window_);
+  }
   uint64_t start() const { return start_; }
   uint64_t cursor() const { return cursor_; }
   uint64_t received() const { return load_relaxed(page_->received); }
@@ -119,6 +134,7 @@ class ReaderWatch {
   const ReaderPage* page_;
   uint32_t depth_;
   uint32_t max_held_;
+  uint32_t window_;
   uint64_t start_;
   uint64_t cursor_;
   struct {
@@ -134,9 +150,20 @@ class ReaderSide {
  public:
   static constexpr uint32_t kNoMark = UINT32_MAX;
 
-  // `start` is the seq before this reader's first frame.
-  ReaderSide(const Control* control, ReaderPage* page, bool fifo, uint32_t max_held, uint64_t start)
-      : control_(control), page_(page), fifo_(fifo), max_held_(max_held), cursor_(start) {}
+  // `start` is the seq before this reader's first frame. Unless it is a FIFO reader, it skips all
+  // but the newest `window` frames.
+  ReaderSide(const Control* control, ReaderPage* page, bool fifo, uint32_t max_held, uint64_t start,
+             uint32_t window = 1)
+      : control_(control),
+        writer_nap_(&control->nap),
+        page_(page),
+        fifo_(fifo),
+        max_held_(max_held),
+        window_(window),
+        cursor_(start) {}
+
+  // For a member of a share, whose own control block is not the one that the writer sleeps on.
+  void watch_writer_in(const Control* lane) { writer_nap_ = &lane->nap; }
 
   bool is_fifo() const { return fifo_; }
   bool lane_is_capped() const { return load_relaxed(control_->capped) != 0; }
@@ -167,7 +194,9 @@ class ReaderSide {
   }
 
   // The record of the frame that is next, without protecting it: a hint only. Needs has_frame().
-  void peek(Record& record) const { copy_record(fifo_ ? cursor() + 1 : head(), 0, record); }
+  void peek(Record& record) const {
+    copy_record(fifo_ ? cursor() + 1 : oldest_in_window(cursor(), head(), window_), 0, record);
+  }
 
   // Protects the next frame with `mark` and copies its record. The notes are left out when they
   // hold only `known_layout`. Needs has_frame(). False when a newer frame overtook it: try again.
@@ -208,7 +237,7 @@ class ReaderSide {
   // Follows advance() or unmark(). True once for each sleep of the writer.
   bool writer_needs_waking() {
     full_fence();
-    const uint64_t nap = load_relaxed(control_->nap);
+    const uint64_t nap = load_relaxed(*writer_nap_);
     if (nap == 0 || nap == load_relaxed(woken_nap_)) return false;
     store_relaxed(woken_nap_, nap);
     return true;
@@ -216,13 +245,13 @@ class ReaderSide {
 
  private:
   bool mark_newest(uint32_t mark, uint64_t known_layout, Record& record) {
-    const uint64_t seq = head();
+    const uint64_t newest = head(), seq = oldest_in_window(cursor(), newest, window_);
     store_release(page_->marks[mark], seq);
     copy_record(seq, known_layout, record);
     full_fence();  // Pairs with WriterSide::raise_horizon: it sees the mark, or we see it.
-    const bool reclaimed = load_relaxed(control_->horizon) > seq;
+    const bool reclaimed = load_relaxed(control_->horizon) > seq + (window_ - 1);
     const bool lapped = load_relaxed(control_->head) - seq >= kRingSize - 1;
-    if (!reclaimed && !lapped && seq > cursor()) return true;
+    if (!reclaimed && !lapped && seq <= newest) return true;
     unmark(mark);
     return false;
   }
@@ -243,9 +272,10 @@ class ReaderSide {
   }
 
   const Control* control_;
+  const uint64_t* writer_nap_;
   ReaderPage* page_;
   bool fifo_;
-  uint32_t max_held_;
+  uint32_t max_held_, window_;
   uint64_t cursor_;
   uint64_t received_ = 0;
   uint64_t latency_ns_ = 0;

@@ -19,11 +19,6 @@ struct Sleep {
   std::function<void()> end;
 };
 
-std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes,
-                                        Group group) {
-  return open_writer(as_address(address), {gpu_at(ordinal), max_bytes, group}, python_caller());
-}
-
 // Its frames go to no reader. It keeps other writers of this kernel out of the region.
 std::shared_ptr<Writer> open_fmvk_writer(const RegionFile& file, uint64_t max_bytes) {
   struct Locking : WriterTransport {
@@ -41,25 +36,39 @@ std::shared_ptr<Writer> open_fmvk_writer(const RegionFile& file, uint64_t max_by
 
 std::shared_ptr<Reader> open_any_reader(nb::handle address, const ReaderOptions& options) {
   const Address place = as_address(address);
-  if (place.kind != Address::Kind::kFmvk) return open_reader(place, options);
+  if (place.kind != Address::Kind::kFmvk) return open_reader(place, options, python_caller());
+  require_socket(place, options.share || options.collect);
   const LinkLock link;  // Python polls for such frames, and the core only sleeps and ends.
   const auto reader = Reader::create(place.name, options);
   reader->start(std::make_unique<ReaderTransport>());
   return reader;
 }
 
-void init_options(ReaderOptions* self, const nb::bytes& name, bool is_fifo, int64_t depth,
-                  int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect,
-                  bool copy) {
-  new (self) ReaderOptions{{name.c_str(), name.size()},
-                           is_fifo ? Mode::kFifo : Mode::kLatest,
+std::optional<std::string> as_optional_text(const std::optional<nb::bytes>& bytes) {
+  return bytes ? std::optional(std::string(bytes->c_str(), bytes->size())) : std::nullopt;
+}
+
+void init_options(ReaderOptions* self, const nb::bytes& name, uint32_t mode, int64_t depth,
+                  int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect, bool copy,
+                  bool writable, std::optional<nb::bytes> share, std::optional<int64_t> collect) {
+  new (self) ReaderOptions{*as_optional_text(name),
+                           Mode{mode},
                            depth,
                            max_held,
                            latency_us,
                            spin_ns,
                            reconnect,
                            copy,
-                           Edits::kPrivate};
+                           Edits::kPrivate,
+                           as_optional_text(share),
+                           collect,
+                           writable};
+}
+
+std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes,
+                                        Group group, std::optional<nb::bytes> sender_name) {
+  const WriterOptions options{gpu_at(ordinal), max_bytes, group, as_optional_text(sender_name)};
+  return open_writer(as_address(address), options, python_caller());
 }
 
 // Those of this process that are open, but for a server's own.
@@ -82,7 +91,7 @@ void wait_with(End& end, nb::handle timeout) {
 
 void bind_writer_core(nb::module_& module) {
   nb::class_<Writer>(module, "WriterCore")
-      .def_static("open", open_any_writer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_static("open", open_any_writer)
       .def_static("open_fmvk", open_fmvk_writer)
       .def_static("open_private",
                   [](nb::handle address, Channel& channel, nb::handle on_change) {
@@ -124,6 +133,20 @@ void bind_writer_core(nb::module_& module) {
             self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
           },
           nb::arg(), nb::arg().none());
+  module.def("outlast_shares", [] {
+    without_gil([] {
+      const auto all = [] {
+        const LinkLock link;
+        return residents();
+      }();
+      for (const auto& resident : all) {
+        if (const auto writer = std::dynamic_pointer_cast<Writer>(resident))
+          writer->outlast_shares();
+      }
+    });
+  });
+  module.def("require_socket",
+             [](nb::handle address) { require_socket(as_address(address), true); });
   module.def("require_options_for_region", [](nb::handle address, bool has_gpu, bool has_group) {
     require_options_for_region(as_address(address), has_gpu, has_group);
   });

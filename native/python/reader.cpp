@@ -17,7 +17,10 @@ struct FrameObject {
   PyObject* meta;          // Null until it is decoded. Only it can be part of a cycle.
   PyObject* connection;    // For a view of an ivshmem lane.
   PyObject* device;
-  bool on_host;
+  PyObject *lane, *writer;
+  std::shared_ptr<Duty> duty;  // Zeros are an empty one.
+  uint32_t attempt;
+  bool on_host, writable;
   bool is_monotonic;  // Its timestamp is a time on our monotonic clock.
   uint64_t seq, epoch, dropped;
   int64_t timestamp_ns, published_ns;
@@ -37,11 +40,7 @@ void release_when_idle(Lease& lease) {
     trace::record(trace::kReleased, lease.lender,
                   {int64_t(lease.hold.connection->epoch), lease.traced_seq, now_ns(), 0, 0});
   }
-  if (lease.hold.has_slot()) return lease.hold.release(lease.pending_work());
-  // A copy that the GPU may still read.
-  if (GpuFence fence(lease.pending_work()); fence.pending()) {
-    std::move(fence).then([region = lease.hold.region](bool) {});
-  }
+  lease.hold.release(lease.pending_work());
 }
 
 void learn_layout(ReaderObject& reader, const Layout& layout, nb::object& known) {
@@ -57,7 +56,7 @@ void describe(FrameObject& object, Lease& lease, const Frame& frame) {
   lease.data = lease.hold.data;
   lease.region = lease.hold.region.get();
   lease.context = context_of(lease.region->gpu);
-  lease.is_frame = true;
+  lease.is_frame = !object.writable;
   lease.give_back = release_when_idle;
   if (lease.region->editable) make_edits_private(lease, frame.size, frame.published_ns);
   if (const std::string_view meta = frame.meta(); !meta.empty()) {
@@ -66,6 +65,10 @@ void describe(FrameObject& object, Lease& lease, const Frame& frame) {
   }
   object.device = Py_NewRef(device_object(lease.region->gpu));
   object.on_host = !lease.context;
+  if (const auto writer = lease.hold.connection->sender.name.view(); !writer.empty()) {
+    object.writer = as_text(writer).release().ptr();
+  }
+  object.attempt = frame.attempt;
   object.seq = frame.seq;
   object.epoch = lease.hold.connection->epoch;
   object.dropped = frame.dropped;
@@ -116,6 +119,8 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
       return {};
     }
     if (frame.layout) learn_layout(reader, *frame.layout, layout);
+    object->writable = reader.core->options.writable;
+    object->lane = Py_XNewRef(reader.lane);
     describe(*object, *lease, frame);
     object->layout = layout.release().ptr();
     object->lease = Py_NewRef(keep_lease.ptr());
@@ -127,6 +132,7 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
     }
     if (stream != Py_None) call_hook(result, "_use_on", nb::handle(stream));
     if (!reader.core->accept(frame)) continue;
+    if (frame.duty) reinterpret_cast<FrameObject*>(result.ptr())->duty = std::move(frame.duty);
     if (!lease->hold.has_slot()) {
       lease->hold.connection = nullptr;
     } else if (trace::is_on && !moves) {
@@ -177,7 +183,8 @@ void reader_dealloc(PyObject* self) {
   auto& reader = *reinterpret_cast<ReaderObject*>(self);
   if (reader.core) reader.core->close();
   delete reader.last_look;
-  for (PyObject* member : {reader.core_object, reader.frame_type, reader.label, reader.layout}) {
+  for (PyObject* member :
+       {reader.core_object, reader.frame_type, reader.label, reader.lane, reader.layout}) {
     Py_XDECREF(member);
   }
   free_instance(self);
@@ -198,6 +205,7 @@ PyMethodDef reader_methods[] = {
 
 PyMemberDef reader_members[] = {
     {"_core", T_OBJECT_EX, offsetof(ReaderObject, core_object), READONLY, nullptr},
+    {"_lane", T_OBJECT, offsetof(ReaderObject, lane), 0, nullptr},
     {"_is_polled", T_BOOL, offsetof(ReaderObject, is_polled), 0, nullptr},
     {"_always_moves", T_BOOL, offsetof(ReaderObject, always_moves), 0, nullptr},
     {}};
@@ -213,6 +221,9 @@ void frame_dealloc(PyObject* self) {
   Py_XDECREF(frame.meta);
   Py_XDECREF(frame.connection);
   Py_XDECREF(frame.device);
+  Py_XDECREF(frame.lane);
+  Py_XDECREF(frame.writer);
+  frame.duty = nullptr;
   recycle_instance<FrameObject>(self, frame_dealloc);
 }
 
@@ -241,9 +252,9 @@ PyObject* get_array(PyObject* self, void*) {
     FrameObject& frame = as_frame(self);
     if (!frame.lease || as_layout(frame.layout).is_named) return call_hook(self, "_only_array");
     if (!frame.on_host || !as_python_layout(frame.layout).is_one_numpy_array) {
-      return only_view(frame.lease, frame.layout, false);
+      return only_view(frame.lease, frame.layout, frame.writable);
     }
-    return numpy_view(as_lease(frame.lease), as_python_layout(frame.layout), false);
+    return numpy_view(as_lease(frame.lease), as_python_layout(frame.layout), frame.writable);
   });
 }
 
@@ -259,8 +270,14 @@ PyObject* release(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObj
   });
 }
 
-PyObject* exit(PyObject* self, PyObject* const*, Py_ssize_t) {
+PyObject* done(PyObject* self, PyObject*) {
+  if (const auto& duty = as_frame(self).duty) duty->settle(true);
+  Py_RETURN_NONE;
+}
+
+PyObject* exit(PyObject* self, PyObject* const* args, Py_ssize_t given) {
   Py_CLEAR(as_frame(self).lease);
+  if (const auto& duty = as_frame(self).duty) duty->settle(given == 0 || args[0] == Py_None);
   Py_RETURN_NONE;
 }
 
@@ -277,6 +294,11 @@ PyObject* relocated(PyObject* self, PyObject* const* args, Py_ssize_t given) {
     frame->encoded_meta = Py_XNewRef(from.encoded_meta);
     frame->device = Py_NewRef(device_object(as_lease(lease).region->gpu));
     frame->on_host = !as_lease(lease).context;
+    frame->lane = Py_XNewRef(from.lane);
+    frame->writer = Py_XNewRef(from.writer);
+    frame->duty = from.duty;
+    frame->attempt = from.attempt;
+    frame->writable = from.writable;
     frame->is_monotonic = from.is_monotonic;
     frame->seq = from.seq;
     frame->epoch = from.epoch;
@@ -299,13 +321,14 @@ PyObject* around(PyObject* type, PyObject* const* args, Py_ssize_t given) {
     frame->layout = Py_NewRef(layout);
     frame->device = Py_NewRef(device_object(nullptr));
     frame->on_host = true;
+    frame->attempt = 1;
     return object;
   });
 }
 
 PyObject* dlpack(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
   const auto& frame = as_frame(self);
-  return dlpack_of(self, frame.lease, frame.layout, false, args, given, keywords);
+  return dlpack_of(self, frame.lease, frame.layout, frame.writable, args, given, keywords);
 }
 
 PyObject* dlpack_device(PyObject* self, PyObject*) {
@@ -318,6 +341,9 @@ PyMethodDef frame_methods[] = {
      "Let go of the frame. Views taken from it stay valid.\n\n"
      "The slot returns to the writer when the last view has died and the work queued on the GPU\n"
      "has finished. Naming a `stream` narrows that to its work. This call never waits for either."},
+    {"done", done, METH_NOARGS,
+     "done($self)\n--\n\n"
+     "Tell the share that this frame needs no other member. For other readers it does nothing."},
     {"__dlpack__", as_method(dlpack), METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"__dlpack_device__", dlpack_device, METH_NOARGS, nullptr},
     {"__enter__", return_self, METH_NOARGS, nullptr},
@@ -340,6 +366,13 @@ PyMemberDef frame_members[] = {
     {"timestamp_ns", T_LONGLONG, offsetof(FrameObject, timestamp_ns), READONLY,
      "The writer's timestamp: by default time.monotonic_ns() at publishing."},
     {"device", T_OBJECT, offsetof(FrameObject, device), READONLY, "\"cpu\" or \"cuda:N\"."},
+    {"lane", T_OBJECT, offsetof(FrameObject, lane), READONLY, "The address that it came from."},
+    {"writer", T_OBJECT, offsetof(FrameObject, writer), READONLY,
+     "For a collector, the name of the writer that sent it. Otherwise None."},
+    {"attempt", T_UINT, offsetof(FrameObject, attempt), READONLY,
+     "1, or more where another member of the share has failed at it."},
+    {"_lane", T_OBJECT, offsetof(FrameObject, lane), 0, nullptr},
+    {"_writable", T_BOOL, offsetof(FrameObject, writable), 0, nullptr},
     {"_published_ns", T_LONGLONG, offsetof(FrameObject, published_ns), 0, nullptr},
     {"_timestamp_ns", T_LONGLONG, offsetof(FrameObject, timestamp_ns), 0, nullptr},
     {"_is_monotonic", T_BOOL, offsetof(FrameObject, is_monotonic), READONLY, nullptr},

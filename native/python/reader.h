@@ -11,6 +11,7 @@ struct ReaderObject {
   PyObject* core_object;
   Reader* core;
   PyObject* frame_type;
+  PyObject* lane;
   PyObject* label;   // For traces,
   int64_t asked_ns;  // as is the time since which a frame is wanted.
   // Streams repeat their shape, so the last frame's layout spares a call into Python.

@@ -213,7 +213,12 @@ nb::dict as_dict(const ReaderStatus& status) {
   nb::dict fields;
   fields["name"] = as_text(status.join.name.view());
   fields["pid"] = status.join.pid;
-  fields["mode"] = status.join.is_fifo() ? "fifo" : "latest";
+  fields["mode"] = std::array{"fifo", "latest", "recent"}.at(size_t(status.join.mode));
+  fields["share"] = status.join.has_share() ? as_text(status.join.share.view()) : nb::none();
+  fields["owed"] = status.owed;
+  fields["writers"] = status.writers;
+  fields["writers_ended"] = status.writers_ended;
+  fields["writers_failed"] = status.writers_failed;
   fields["depth"] = status.join.depth;
   fields["max_held"] = status.join.max_held;
   fields["latency_us"] = status.join.latency_us;
@@ -230,7 +235,27 @@ nb::dict as_dict(const ReaderStatus& status) {
 
 nb::dict as_dict(const Status& status) {
   const WriterStatus& writer = status.writer;
-  nb::list readers;
+  nb::list readers, shares, senders;
+  for (const ShareStatus& share : status.shares) {
+    nb::dict fields;
+    fields["name"] = as_text(share.name.view());
+    fields["members"] = share.members;
+    fields["waiting"] = share.waiting;
+    fields["owed"] = share.owed;
+    fields["done"] = share.done;
+    fields["retried"] = share.retried;
+    fields["given_up"] = share.given_up;
+    fields["dropped"] = share.dropped;
+    shares.append(fields);
+  }
+  for (const SenderStatus& sender : status.senders) {
+    nb::dict fields;
+    fields["name"] = as_text(sender.name.view());
+    fields["pid"] = sender.pid;
+    fields["frames"] = sender.frames;
+    fields["unread"] = sender.unread;
+    senders.append(fields);
+  }
   for (const ReaderStatus& reader : status.readers) readers.append(as_dict(reader));
   nb::dict fields;
   fields["name"] = as_text(writer.name.view());
@@ -245,6 +270,9 @@ nb::dict as_dict(const Status& status) {
   fields["slots"] = writer.slots;
   fields["waited_s"] = in_seconds(writer.waited_ns);
   fields["readers"] = readers;
+  fields["shares"] = shares;
+  fields["is_collector"] = writer.is_collector != 0;
+  fields["senders"] = senders;
   return fields;
 }
 

@@ -15,7 +15,7 @@
 namespace framelane {
 namespace {
 
-constexpr size_t kMaxDescriptors = 3;
+constexpr size_t kMaxDescriptors = 4;
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 struct Rights {

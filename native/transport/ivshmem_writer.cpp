@@ -185,7 +185,8 @@ class IvshmemWriter : public WriterTransport {
     }
     if (occupant.grant == 0 && load_acquire(seat.request) == token && writer_.is_open()) {
       const Join join = seat.read_join();
-      if (!is_valid(join)) return dismiss(index, "its request to join is malformed");
+      if (!is_valid(join) || join.has_share())
+        return dismiss(index, "its request to join is malformed");
       grant(index, occupant, join);
       occupant.unchanged_ping = is_first ? ping : ~ping;
     }

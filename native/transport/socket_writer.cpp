@@ -8,6 +8,7 @@
 #include <set>
 
 #include "transport/announcement.h"
+#include "transport/connector.h"
 #include "transport/open.h"
 
 namespace framelane {
@@ -147,15 +148,34 @@ class SocketWriter : public WriterTransport {
     }
   }
 
+  void connect_to_collector(const Address& address) {
+    collector_path_ = address.path;
+    const auto on_answer = [this](Channel channel, Received answer) {
+      const Join* const join = answer.as<Join>();
+      if (!join || !join->is_fifo() || join->has_share()) throw out_of_turn();
+      admit(channel, *join, epoll_in(answer));
+      if (attached_.empty()) connector_->retry_later();
+    };
+    connector_.emplace(
+        address.path,
+        Handshake::Owner{introduction(kOpen), {}, on_answer, [this](const Error& error) {
+                           writer_.fail(error);
+                         }});
+    connector_->start();
+    if (!writer_.is_open()) throw writer_.ending();
+  }
+
+  void before_clean_end(uint64_t) override { is_clean_end_ = true; }
+
   void await_only_reader(Channel channel) {
     only_reader_ = std::move(channel);
     only_watch_.start(only_reader_.fd(), [this] { hear_only_reader(); });
   }
 
   void blocks_changed() override {
-    if (members_.empty()) return;
+    if (attached_.empty()) return;
     const BlockList blocks = writer_.blocks();
-    for (auto& entry : members_) supply(entry.second, blocks);
+    for (auto& entry : attached_) supply(entry.second, blocks);
   }
 
   void before_commit(const Record& record, Slot, Slot, uint64_t) override {
@@ -172,13 +192,15 @@ class SocketWriter : public WriterTransport {
 
   void stop_admitting() override {
     acceptor_.reset();
+    connector_.reset();
     only_watch_.stop();
     only_reader_.close();
   }
 
   void close() override {
     retry_.stop();
-    members_.clear();
+    if (!collector_path_.empty() && attached_.empty() && !writer_.is_inherited()) take_leave();
+    attached_.clear();
     if (!writer_.is_inherited()) {
       for (const WaitingReader& reader : absent_) reader.count_missed(writer_.committed());
     }
@@ -187,8 +209,8 @@ class SocketWriter : public WriterTransport {
   }
 
  private:
-  struct Member {
-    Member(uint32_t id, const Join& join, Channel connected)
+  struct Attached {
+    Attached(uint32_t id, const Join& join, Channel connected)
         : id(id), join(join), channel(std::move(connected)), blocks(channel, join.is_fifo()) {}
 
     uint32_t id;
@@ -200,7 +222,29 @@ class SocketWriter : public WriterTransport {
     std::set<uint64_t> profilers;
   };
 
+  Introduction introduction(LaneState state) const {
+    Introduction hello{state, {}};
+    hello.name.assign(*writer_.options.sender_name);
+    return hello;
+  }
+
+  // A collector that waits for so many writers must count even one that it never met.
+  void take_leave() try {
+    const uint64_t lost = writer_.uncollected();
+    if (lost > 0) {
+      log_warning(concat("lane \"", writer_.name, "\" lost ", lost,
+                         " frames: their collector left, and this writer closed before the next"));
+    }
+    if (const auto channel = Channel::connect(collector_path_)) {
+      channel->send(introduction(is_clean_end_ && lost == 0 ? kClosed : kFailed));
+    }
+  } catch (const Error&) {  // Then it would not have admitted us either.
+  }
+
   void greet(Channel& channel, Received& first) {
+    if (first.as<Introduction>()) {
+      throw Error(ErrorKind::kProtocol, "this address is another writer's, and no collector's");
+    }
     if (first.as<Inquiry>()) return void(channel.send(writer_.status()));
     if (first.as<ServiceMessage>()) {
       throw Error(ErrorKind::kProtocol, "this is a lane. Read it with a Reader.");
@@ -211,7 +255,7 @@ class SocketWriter : public WriterTransport {
       return entry.second.join.token == join->token;
     };
     // After a GPU fault, a reader that reconnects would join and leave without pause.
-    if (!writer_.is_open() || std::any_of(members_.begin(), members_.end(), is_invited)) return;
+    if (!writer_.is_open() || std::any_of(attached_.begin(), attached_.end(), is_invited)) return;
     admit(channel, *join, epoll_in(first));
   }
 
@@ -229,19 +273,35 @@ class SocketWriter : public WriterTransport {
 
   // With an `epoll_fd` of -1 the reader has yet to speak.
   void admit(Channel& channel, Join join, int epoll_fd) {
-    if (members_.size() >= kMaxReaders) {
+    if (attached_.size() >= kMaxReaders) {
       return channel.refuse(
           Error(ErrorKind::kLimitExceeded, "a lane has at most ", kMaxReaders,
                 " readers. Close one, or relay the frames through a second lane."));
     }
     if (channel.peer().pid != 0) join.pid = channel.peer().pid;
-    const Descriptor page = create_memory_file(sizeof(ReaderPage), "page");
+    const bool is_member = join.has_share();
+    const Descriptor page =
+        create_memory_file(is_member ? sizeof(MemberPage) : sizeof(ReaderPage), "page");
+    const Descriptor own_control =
+        is_member ? create_memory_file(sizeof(Control), "control") : Descriptor();
     const Descriptor bell = writer_.create_bell();
     const uint32_t id = ++last_id_;
     Welcome welcome{};
-    welcome.start = writer_.add_reader(
-        {id, join, page.get(), 0, Bell::create(), channel.fd(), nullptr, 0, false});
+    Descriptor readers_bell = Bell::create();
     try {
+      welcome.start =
+          writer_.add_reader({id, join, page.get(), 0, std::move(readers_bell), channel.fd(),
+                              nullptr, 0, false, own_control.get(), channel.peer().pid});
+    } catch (const Error& error) {
+      if (error.kind != ErrorKind::kLimitExceeded || !is_member) throw;
+      return channel.refuse(error);
+    }
+    try {
+      std::vector<int> files{control_.get(), page.get(), bell.get()};
+      if (is_member) {
+        forbid_new_writers(own_control.get());
+        files.push_back(std::exchange(files[0], own_control.get()));
+      }
       if (epoll_fd >= 0) connect(id, epoll_fd);
       if (const Gpu* gpu = writer_.options.gpu) {
         welcome.flags |= Welcome::kOnGpu;
@@ -249,16 +309,16 @@ class SocketWriter : public WriterTransport {
       }
       if (stop_counting_missed(join.token, welcome.start))
         welcome.flags |= Welcome::kCountedMissedFrames;
-      if (!channel.send(welcome, {control_.get(), page.get(), bell.get()})) {
+      if (!channel.send(welcome, files)) {
         return writer_.remove_reader(id);
       }
-      Member& member = members_.try_emplace(id, id, join, std::move(channel)).first->second;
-      member.owes_join = epoll_fd < 0;
-      member.watch.start(member.channel.fd(), [this, &member] { hear(member); });
-      supply(member, writer_.blocks());
+      Attached& reader = attached_.try_emplace(id, id, join, std::move(channel)).first->second;
+      reader.owes_join = epoll_fd < 0;
+      reader.watch.start(reader.channel.fd(), [this, &reader] { hear(reader); });
+      supply(reader, writer_.blocks());
     } catch (...) {
       writer_.remove_reader(id);
-      members_.erase(id);
+      attached_.erase(id);
       throw;
     }
     writer_.list_reader(id);
@@ -274,51 +334,53 @@ class SocketWriter : public WriterTransport {
     return true;
   }
 
-  void supply(Member& member, const BlockList& blocks) {
-    const bool has_all = member.blocks.update(blocks);
-    writer_.note_missing_blocks(member.id, member.join.is_fifo() && !has_all);
-    if (member.blocks.is_socket_full() && !retry_.is_running()) {
+  void supply(Attached& reader, const BlockList& blocks) {
+    const bool has_all = reader.blocks.update(blocks);
+    writer_.note_missing_blocks(reader.id, reader.join.is_fifo() && !has_all);
+    if (reader.blocks.is_socket_full() && !retry_.is_running()) {
       retry_.start(20 * kMillisecond, [this] { blocks_changed(); });
     }
   }
 
-  void hear(Member& member) {
+  void hear(Attached& reader) {
     try {
-      const std::optional<Received> received = member.channel.receive();
+      const std::optional<Received> received = reader.channel.receive();
       if (!received) return;
-      if (received->as<Join>() && std::exchange(member.owes_join, false)) {
-        return connect(member.id, epoll_in(*received));
+      if (received->as<Join>() && std::exchange(reader.owes_join, false)) {
+        return connect(reader.id, epoll_in(*received));
       }
+      if (received->as<Progress>()) return writer_.attend_to_shares();
       if (!received->as<GotBlocks>()) throw out_of_turn();
-      member.blocks.confirm(received->as<GotBlocks>()->total);
-      supply(member, writer_.blocks());
+      reader.blocks.confirm(received->as<GotBlocks>()->total);
+      supply(reader, writer_.blocks());
     } catch (const HungUp&) {
       // The writer hangs up by itself on a reader whose page makes no sense.
-      remove(member,
-             writer_.is_faulty(member.id) ? "its shared page holds an impossible cursor" : "");
+      remove(reader,
+             writer_.is_faulty(reader.id) ? "its shared page holds an impossible cursor" : "");
     } catch (const Error& error) {
-      remove(member, error.what());
+      remove(reader, error.what());
     }
   }
 
-  void remove(Member& member, const std::string& offence) {
+  void remove(Attached& reader, const std::string& offence) {
     if (!offence.empty()) {
-      log_warning(concat("lane \"", writer_.name, "\" dropped reader \"", member.join.name.view(),
-                         "\" (pid ", member.join.pid, "): ", offence));
-      member.channel.refuse(
+      log_warning(concat("lane \"", writer_.name, "\" dropped reader \"", reader.join.name.view(),
+                         "\" (pid ", reader.join.pid, "): ", offence));
+      reader.channel.refuse(
           Error(ErrorKind::kProtocol, "the writer dropped this reader: ", offence));
     }
-    const uint32_t id = member.id;
+    const uint32_t id = reader.id;
     writer_.remove_reader(id);
-    members_.erase(id);
+    attached_.erase(id);
+    if (connector_) connector_->start();
   }
 
   void pass_on(const Profiler& profiler) {
-    for (auto& [id, member] : members_) {
+    for (auto& [id, reader] : attached_) {
       const bool is_due =
-          member.channel.peer().uid == geteuid() && !member.profilers.count(profiler.id);
-      if (is_due && member.channel.send(profiler.request, {profiler.channel.fd()})) {
-        member.profilers.insert(profiler.id);
+          reader.channel.peer().uid == geteuid() && !reader.profilers.count(profiler.id);
+      if (is_due && reader.channel.send(profiler.request, {profiler.channel.fd()})) {
+        reader.profilers.insert(profiler.id);
       }
     }
   }
@@ -331,14 +393,17 @@ class SocketWriter : public WriterTransport {
       greet(only_reader_, *first);
     } catch (const std::exception&) {
     }
-    if (members_.empty()) writer_.close("its reader did not join");
+    if (attached_.empty()) writer_.close("its reader did not join");
   }
 
   Descriptor control_;
   std::optional<Acceptor> acceptor_;
+  std::optional<Connector> connector_;
+  std::string collector_path_;
+  bool is_clean_end_ = false;
   Channel only_reader_;
   Watch only_watch_;
-  std::map<uint32_t, Member> members_;
+  std::map<uint32_t, Attached> attached_;
   uint32_t last_id_ = 0;
   Timer retry_;
   SpinLock absent_lock_;
@@ -366,6 +431,17 @@ std::shared_ptr<Writer> open(std::string name, const WriterOptions& options, Pre
 
 std::shared_ptr<Writer> open_socket_writer(const Address& address, const WriterOptions& options,
                                            Caller& caller) {
+  if (options.sender_name) {
+    require_name(*options.sender_name, "a writer's name");
+    if (options.group) {
+      throw Error(ErrorKind::kInvalid,
+                  "a writer that connects has no readers of its own, and so no group");
+    }
+    const LinkLock link;
+    require_link_thread();
+    return open(address.name, options,
+                [&](SocketWriter& transport) { transport.connect_to_collector(address); });
+  }
   std::shared_ptr<Writer> writer;
   outlast_handover(caller, [&] {
     writer = open(address.name, options, [&](SocketWriter& transport) {

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from framelane.lane.frame import Draft, Frame
     from framelane.lane.reader import Reader
     from framelane.lane.ready import wait
-    from framelane.lane.stats import LaneInfo, ReaderStats, WriterStats
+    from framelane.lane.stats import LaneInfo, ReaderStats, SenderStats, ShareStats, WriterStats
     from framelane.lane.writer import Writer
     from framelane.memory.block import Memory
     from framelane.memory.discovery import DeviceInfo, devices
@@ -61,9 +61,11 @@ __all__ = [
     "Reader",
     "ReaderStats",
     "RemoteError",
+    "SenderStats",
     "Server",
     "ServerStats",
     "ServerStopped",
+    "ShareStats",
     "Timeout",
     "View",
     "Writer",
@@ -90,6 +92,8 @@ _MODULES = {
     "ServerStats": "serving.stats",
     "View": "memory.view",
     "Writer": "lane.writer",
+    "SenderStats": "lane.stats",
+    "ShareStats": "lane.stats",
     "WriterStats": "lane.stats",
     "align": "lane.align",
     "devices": "memory.discovery",

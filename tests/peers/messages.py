@@ -24,6 +24,7 @@ class Join(NamedTuple):
     max_held: int = 4
     reserved: int = 0
     name: bytes = b"faulty"
+    share: bytes = b""
 
 
 class Welcome(NamedTuple):
@@ -72,7 +73,7 @@ class Inquiry(NamedTuple):
 
 # In the order of their type numbers.
 _FORMATS = {
-    Join: "<4Q4I264s",
+    Join: "<4Q4I264s128s",
     Welcome: "<2Q2I16s",
     Refusal: "<I508s",
     AddBlock: "<IIQ",

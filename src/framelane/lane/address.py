@@ -1,6 +1,7 @@
 """Addresses and groups, as users give them. native/transport/address.h has the rules."""
 
 import os
+import sys
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,3 +65,8 @@ def resolve_group(group: str | int | None) -> int | None:
     if not isinstance(group, str):
         raise TypeError(f"group is the name or id of a Unix group, not {type(group).__name__}")
     return _native.group_named(os.fsencode(group))
+
+
+def program_name() -> str:
+    name = Path(sys.argv[0]).stem[: _native.MAX_NAME_LENGTH] if sys.argv else ""
+    return name if name not in ("", "-", "-c") and name.isprintable() else "python"

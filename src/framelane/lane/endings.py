@@ -147,6 +147,7 @@ def _close_after_threads() -> None:
     if _open_lanes():  # Before 3.12.4, a child's threads are joined only after its finalizers.
         threading._shutdown()  # type: ignore[attr-defined]
     _close_open_lanes()
+    _native.outlast_shares()  # The core's own exit handler would not run.
 
 
 @atexit.register

@@ -162,8 +162,6 @@ class Frame(_native.FrameBase, Contents):
 
     __slots__ = ()
 
-    _writable = False
-
     @property
     def value(self) -> Any:
         """What was written, in the same form, with views for its arrays."""

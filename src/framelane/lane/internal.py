@@ -178,9 +178,7 @@ class PrivateReader(Reader):
         max_held: int,
         spin_us: float | None = None,
     ) -> None:
-        options = reader_options(
-            "private", is_fifo=True, depth=depth, max_held=max_held, spin_us=spin_us
-        )
+        options = reader_options("private", depth=depth, max_held=max_held, spin_us=spin_us)
         core = _native.ReaderCore.open_private(owner, channel, options, _weakly(on_change))
         self._bind(core, Frame, None, None)
         self._address = owner

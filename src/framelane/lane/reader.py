@@ -4,14 +4,13 @@ import dataclasses
 import math
 import operator
 import os
-import sys
 import time
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal, Self
 
 from framelane import _native
 from framelane.errors import EndOfStream
-from framelane.lane.address import Address, encode_text, parse_address
+from framelane.lane.address import Address, encode_text, parse_address, program_name
 from framelane.lane.fmvk import FmvkInput
 from framelane.lane.frame import Frame
 from framelane.lane.ready import wait
@@ -22,6 +21,8 @@ from framelane.memory.cuda.driver import Gpu
 from framelane.memory.device import ordinal_of, resolve_device
 from framelane.memory.layout import decode_layout
 
+_MODES = ("fifo", "latest", "recent")
+
 
 @_native.specialize
 class Reader(_native.ReaderBase):
@@ -30,7 +31,13 @@ class Reader(_native.ReaderBase):
     Args:
         mode: "fifo" gets every frame from now on, and the writer waits while `depth` are unread.
             "latest" gets the newest unseen frame, beginning with the one already published, and
-            never delays the writer.
+            never delays the writer. "recent" does not either, and gets the newest `depth` unread
+            frames in order.
+        share: readers that give the same name split the frames. Each is done on `frame.done()`, on
+            leaving `with frame`, or when a `for` loop goes on. Otherwise another member gets it.
+        collect: whether to own the address, and read all the writers that `connect` to it. A
+            number ends the stream once so many have ended.
+        writable: whether frames may be edited. They are then copies, except for a collector.
         max_held: how many frames may be held at once. A loop variable keeps the previous frame
             during the next read, so it is at least 2.
         device: where frames are wanted. Those from elsewhere are copied there.
@@ -52,12 +59,14 @@ class Reader(_native.ReaderBase):
     _address: Address
     _target: Gpu | None = None
     _fmvk: FmvkInput | None = None
+    _is_member = False
+    _is_writable = False
 
     def __init__(
         self,
         address: str | os.PathLike[str],
         *,
-        mode: Literal["fifo", "latest"] = "fifo",
+        mode: Literal["fifo", "latest", "recent"] = "fifo",
         depth: int = 5,
         max_held: int = 8,
         device: str | None = None,
@@ -68,27 +77,38 @@ class Reader(_native.ReaderBase):
         latency_us: int = 0,
         name: str | None = None,
         copy: bool = True,
+        share: str | None = None,
+        collect: bool | int = False,
+        writable: bool = False,
     ) -> None:
         place = parse_address(address)
-        if mode not in ("fifo", "latest"):
-            raise ValueError(f'mode is "fifo" or "latest", not {mode!r}')
-        name = _program_name() if name is None else name
+        name = program_name() if name is None else name
         seconds = check_timeout(connect_timeout, "connect_timeout")
         target = None if device is None else resolve_device(device)
         options = reader_options(
             name,
-            is_fifo=mode == "fifo",
+            mode=mode,
             depth=depth,
             max_held=max_held,
             latency_us=latency_us,
             spin_us=spin_us,
             reconnect=reconnect,
             copy=copy and target is None,  # The move to a GPU is the copy then.
+            share=share,
+            collect=collect,
+            writable=writable and (device is None or bool(collect)),
         )
-        always_moves = target is not None and transfer.staging_is_forced()
+        always_moves = (target is not None and transfer.staging_is_forced()) or (
+            bool(writable) and device is not None and not collect
+        )
         core = _native.ReaderCore.open(place, options)
         self._bind(core, Frame, (place.name, name), None if device is None else ordinal_of(target))
         self._address, self._target, self._always_moves = place, target, always_moves
+        self._lane, self._is_member, self._is_writable = (
+            place.name,
+            share is not None,
+            bool(writable),
+        )
         try:
             if place.kind == "fmvk":
                 self._fmvk, self._is_polled = FmvkInput(place, core), True
@@ -101,14 +121,21 @@ class Reader(_native.ReaderBase):
             self.close()
             raise
 
+    @property
+    def address(self) -> str:
+        return self._address.name
+
+    def __iter__(self) -> Iterator[Frame]:  # type: ignore[override]
+        return self._finishing_each() if self._is_member else self
+
     async def aread(self, timeout: float | None = None, *, stream: Any = None) -> Frame:
         """Like `read`, but it awaits the frame. When cancelled, it has consumed none."""
         return await keep_trying(
             self._core, lambda: self.read(0, stream=stream), timeout, self._longest_sleep_s
         )
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[Frame]:
+        return self._afinishing_each() if self._is_member else self
 
     async def __anext__(self) -> Frame:
         try:
@@ -142,6 +169,20 @@ class Reader(_native.ReaderBase):
     def __reduce__(self) -> str:
         raise TypeError("a Reader cannot be pickled. Pass its address, and open it over there.")
 
+    # A loop that is left, by `break` or an error, does not finish its frame.
+
+    def _finishing_each(self) -> Iterator[Frame]:
+        for frame in iter(self.__next__, None):
+            yield frame
+            frame.done()
+            del frame
+
+    async def _afinishing_each(self) -> AsyncIterator[Frame]:
+        while (frame := await anext(self, None)) is not None:
+            yield frame
+            frame.done()
+            del frame
+
     def _longest_sleep_s(self) -> float:
         return self._fmvk.pause_s() if self._fmvk else math.inf
 
@@ -150,7 +191,9 @@ class Reader(_native.ReaderBase):
     _decode_layout = staticmethod(decode_layout)
 
     def _move(self, frame: Frame) -> Frame:
-        return frame._moved_to(self._target)
+        moved = frame._moved_to(self._target)
+        moved._writable = self._is_writable
+        return moved
 
     def _poll(self, timeout: float | None, stream: Any) -> Frame:
         assert self._fmvk is not None
@@ -160,6 +203,7 @@ class Reader(_native.ReaderBase):
             if not wait([self], max(deadline - time.monotonic(), 0)):
                 raise self._fmvk.timed_out(timeout)
             frame = self._fmvk.take()
+        frame._lane, frame._writable = self._lane, self._is_writable
         if self._target is not None:
             frame = frame._moved_to(self._target)
         if stream is not None:
@@ -170,24 +214,31 @@ class Reader(_native.ReaderBase):
 def reader_options(
     name: str,
     *,
-    is_fifo: bool,
+    mode: str = "fifo",
     depth: int,
     max_held: int,
     latency_us: float = 0,
     spin_us: float | None = None,
     reconnect: bool = False,
     copy: bool = True,
+    share: str | None = None,
+    collect: bool | int = False,
+    writable: bool = False,
 ) -> _native.ReaderOptions:
     """The core checks the ranges."""
+    if mode not in _MODES:
+        raise ValueError(f'mode is "fifo", "latest" or "recent", not {mode!r}')
+    writers = None if collect is False else 0 if collect is True else operator.index(collect)
+    if not isinstance(collect, bool) and not 1 <= collect < 1 << 31:
+        raise ValueError(f"collect is True, or a number of writers from 1, not {collect}")
     if spin_us is not None and not spin_us >= 0:
         raise ValueError(f"spin_us must be 0 or more, not {spin_us}")
     spin_ns = -1 if spin_us is None else spin_us * 1000
     numbers = operator.index(depth), operator.index(max_held), latency_us, spin_ns
     limited = (int(max(-(1 << 62), min(number, 1 << 62))) for number in numbers)
     encoded = encode_text(name, "a reader's name")
-    return _native.ReaderOptions(encoded, is_fifo, *limited, bool(reconnect), bool(copy))
-
-
-def _program_name() -> str:
-    name = Path(sys.argv[0]).stem[: _native.MAX_NAME_LENGTH] if sys.argv else ""
-    return name if name not in ("", "-", "-c") and name.isprintable() else "python"
+    flags = bool(reconnect), bool(copy), bool(writable)
+    encoded_share = None if share is None else encode_text(share, "a share's name")
+    return _native.ReaderOptions(
+        encoded, _MODES.index(mode), *limited, *flags, encoded_share, writers
+    )

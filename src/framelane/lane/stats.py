@@ -8,7 +8,7 @@ from typing import Any, Literal
 class ReaderStats:
     name: str
     pid: int
-    mode: Literal["fifo", "latest"]
+    mode: Literal["fifo", "latest", "recent"]
     depth: int
     max_held: int
     latency_us: int
@@ -16,7 +16,7 @@ class ReaderStats:
     attached: bool
     received: int
     dropped: int
-    """Frames that a latest reader skipped, or that a reader missed between two writers."""
+    """Frames that a latest or recent reader skipped, or that any missed between two writers."""
     unread: int
     """Frames published since the one last read."""
     held: int
@@ -26,6 +26,42 @@ class ReaderStats:
     """How long recent frames took from publishing until they were read. 0 before the first."""
     stalled_s: float
     """How long the writer has waited for this reader. Only the writer's statistics know it."""
+    share: str | None = None
+    owed: int = 0
+    """Frames of its share that it was dealt, read or not, and has yet to finish."""
+    writers: int = 0
+    """Those that a collector is reading now."""
+    writers_ended: int = 0
+    writers_failed: int = 0
+    """Those of `writers_ended` that died or failed."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ShareStats:
+    """Each frame that a share was offered is waiting, owed, done, given up or dropped."""
+
+    name: str
+    members: int
+    waiting: int
+    """Frames for which no member has room."""
+    owed: int
+    done: int
+    retried: int
+    """Attempts beyond the first."""
+    given_up: int
+    """Frames at which three attempts failed."""
+    dropped: int
+    """Frames for which there was no member."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SenderStats:
+    """A writer that is connected to a collector."""
+
+    name: str
+    pid: int
+    frames: int
+    unread: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,11 +82,16 @@ class WriterStats:
     waited_s: float
     """Time spent waiting for FIFO readers or for a slot, up to this moment."""
     readers: tuple[ReaderStats, ...]
+    shares: tuple[ShareStats, ...] = ()
+    is_collector: bool = False
+    """From `lanes()`: this sums up the `senders` of a collector, which is the only reader."""
+    senders: tuple[SenderStats, ...] = ()
 
 
 def writer_stats(fields: dict[str, Any]) -> WriterStats:
     fields["readers"] = tuple(ReaderStats(**reader) for reader in fields["readers"])
-    return WriterStats(**fields)
+    fields["shares"] = tuple(ShareStats(**share) for share in fields["shares"])
+    return WriterStats(**fields | {"senders": ()})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from framelane import _native
 from framelane.lane import endings
-from framelane.lane.address import Address, parse_address, resolve_group
+from framelane.lane.address import Address, encode_text, parse_address, program_name, resolve_group
 from framelane.lane.fmvk import FmvkDraft, FmvkOutput
 from framelane.lane.frame import Contents, Draft, Frame
 from framelane.lane.meta import encode_meta
@@ -37,6 +37,9 @@ class Writer(_native.WriterBase):
         max_bytes: a cap on the frames in the pool. When it is full the writer waits for a slot,
             whoever holds it. It must allow two frames.
         group: the name or id of a Unix group whose members may read too.
+        connect: whether to send to the reader that has `collect` at `address`, whichever starts
+            first. While there is none, writing waits.
+        name: with `connect`, that reader's `frame.writer`. By default, the program's name and pid.
 
     Leaving the `with` block by an error or a failing sys.exit gives readers PeerDied, with the
     cause. Ctrl-C is a clean end.
@@ -54,8 +57,17 @@ class Writer(_native.WriterBase):
         device: str = "cpu",
         max_bytes: int | None = None,
         group: str | int | None = None,
+        connect: bool = False,
+        name: str | None = None,
     ) -> None:
         place = parse_address(address)
+        if name is not None and not connect:
+            raise ValueError("only a writer with connect=True has a name beside its address")
+        sender = None
+        if connect:
+            _native.require_socket(place)
+            default = f"{program_name()[:50]}-{os.getpid()}"
+            sender = encode_text(default if name is None else name, "a writer's name")
         if max_bytes is not None and (max_bytes := operator.index(max_bytes)) < 1:
             raise ValueError(f"max_bytes must be 1 or more, or None, not {max_bytes}")
         cap = min(max_bytes or 0, 1 << 62)
@@ -67,7 +79,7 @@ class Writer(_native.WriterBase):
             output = FmvkOutput(place)
             self._adopt(place, output.open_core(cap), output)
         else:
-            self._adopt(place, _native.WriterCore.open(place, ordinal, cap, gid))
+            self._adopt(place, _native.WriterCore.open(place, ordinal, cap, gid, sender))
 
     def _adopt(
         self, address: Address, core: _native.WriterCore, fmvk: FmvkOutput | None = None

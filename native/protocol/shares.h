@@ -1,0 +1,49 @@
+// What a writer and a member of a share have in common, beyond a FIFO reader's words.
+// tests/protocol/shares.pml models the steps.
+//
+// Each member has a Control of its own, whose ring the writer deals records into. There they are
+// numbered from 1, and `skipped` leads back to the lane's seq. The member takes them as a FIFO
+// reader does, and logs an outcome for each. When it is gone, its page tells the writer all:
+//   with an outcome        done, or given back
+//   up to the cursor       taken and never finished, which counts as an attempt
+//   beyond the cursor      never seen
+// The `nap` of a member's Control is not 0 while the writer wants every step reported by socket.
+#pragma once
+
+#include <optional>
+
+#include "protocol/layout.h"
+
+namespace framelane {
+
+inline constexpr uint32_t kMaxShares = 64;
+inline constexpr uint32_t kMaxAttempts = 3;
+// So that neither its ring nor its log can overrun.
+inline constexpr uint32_t kMaxOwed = kRingSize - 1;
+
+struct MemberPage {
+  ReaderPage page;
+  alignas(kApart) uint64_t outcome_count;
+  uint64_t outcomes[kRingSize];  // Twice the frame's number, plus 1 if it was given back.
+
+  // The member's step.
+  void log(uint64_t seq, bool is_done) {
+    const uint64_t count = load_relaxed(outcome_count);
+    store_relaxed(outcomes[count % kRingSize], 2 * seq + !is_done);
+    store_release(outcome_count, count + 1);
+  }
+
+  struct Outcome {
+    uint64_t seq;
+    bool is_done;
+  };
+
+  // The writer's step, after it has read `seen` outcomes. It checks what it gets.
+  std::optional<Outcome> outcome_after(uint64_t seen) const {
+    if (load_acquire(outcome_count) == seen) return std::nullopt;
+    const uint64_t word = load_relaxed(outcomes[seen % kRingSize]);
+    return Outcome{word / 2, word % 2 == 0};
+  }
+};
+
+}  // namespace framelane

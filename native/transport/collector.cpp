@@ -1,0 +1,87 @@
+// A reader that owns an address, and reads a private lane of each writer that connects to it.
+#include <list>
+
+#include "transport/connector.h"
+#include "transport/listener.h"
+#include "transport/open.h"
+#include "transport/socket_connection.h"
+
+namespace framelane {
+namespace {
+
+constexpr size_t kMaxWriters = kMaxReaders;
+
+class Collector : public ReaderTransport {
+ public:
+  Collector(Reader& reader, const Address& address) : reader_(reader) {
+    acceptor_.emplace(
+        address, std::nullopt,
+        Acceptor::Owner{
+            [this](Channel& channel, Received& first) { greet(channel, first); }, {}, {}});
+  }
+
+  void close() override {
+    is_closed_ = true;
+    for (Handshake& handshake : handshakes_) handshake.stop();
+    acceptor_.reset();
+  }
+
+ private:
+  void greet(Channel& channel, Received& first) {
+    if (first.as<Inquiry>()) return void(channel.send(reader_.lane_status()));
+    const Introduction* const hello = first.as<Introduction>();
+    if (!hello) {
+      throw Error(ErrorKind::kProtocol,
+                  "this address is a collector's. Send to it with Writer(connect=True).");
+    }
+    SenderStatus sender{};
+    sender.pid = channel.peer().pid;
+    sender.name = hello->name;
+    if (hello->state != kOpen) return note_early_end(sender, hello->state == kFailed);
+    handshakes_.remove_if([](const Handshake& handshake) { return !handshake.is_running(); });
+    if (reader_.connection_count() + handshakes_.size() >= kMaxWriters) {
+      return channel.refuse(Error(ErrorKind::kLimitExceeded, "a collector has at most ",
+                                  kMaxWriters, " writers at a time"));
+    }
+    const auto adopt = [this, sender](Channel channel, Received answer) {
+      const auto connection = SocketConnection::create(reader_, std::move(channel), answer, false);
+      connection->sender = sender;
+      reader_.adopt(connection, 0);
+    };
+    const auto turn_away = [this, sender](const Error& error) {
+      log_warning(concat("lane \"", reader_.lane, "\" dropped writer \"", sender.name.view(),
+                         "\" (pid ", sender.pid, "): ", error.what()));
+    };
+    handshakes_
+        .emplace_back(Handshake::Owner{reader_.join, {reader_.fd()}, adopt, turn_away}, [] {})
+        .start(std::move(channel));
+  }
+
+  // Later, so that writers whose last frames are on their way are known by then.
+  void note_early_end(const SenderStatus& sender, bool has_failed) {
+    call_later(0, [this, reader = reader_.shared_from_this(), sender, has_failed] {
+      for (Handshake& handshake : handshakes_) handshake.poll();
+      if (is_closed_) return;
+      reader->count_ended_writer(
+          sender.name.view(),
+          has_failed ? std::optional<std::string>("failed, or left with frames undelivered")
+                     : std::nullopt);
+    });
+  }
+
+  Reader& reader_;
+  std::optional<Acceptor> acceptor_;
+  std::list<Handshake> handshakes_;
+  bool is_closed_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Reader> open_collector(const Address& address, const ReaderOptions& options,
+                                       Caller& caller) {
+  const auto reader = Reader::create(address.name, options);
+  outlast_handover(caller, [&] { reader->start(std::make_unique<Collector>(*reader, address)); });
+  return reader;
+}
+
+}  // namespace framelane
