@@ -353,3 +353,8 @@ def test_vm_lanes_have_no_shares_or_collectors(tmp_path):
                 fl.Reader(place, wait=False, **options)
         with pytest.raises(ValueError, match="no shares or collectors"):
             fl.Writer(place, connect=True)
+
+
+def test_members_cannot_be_aligned():
+    with member(wait=False) as reader, pytest.raises(ValueError, match="whole lanes"):
+        fl.align(reader, tolerance=0)

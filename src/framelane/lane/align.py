@@ -58,6 +58,8 @@ def align(
         raise TypeError("align() takes Readers: align(leader, other, between=[third], ...)")
     if len(set(readers)) < len(readers):
         raise ValueError("align() takes each reader once. Open another for the same lane.")
+    if any(reader._is_member for reader in readers):
+        raise ValueError("align() needs whole lanes, and a member of a share gets only a part")
     if isinstance(tolerance, str | bytes) or not hasattr(tolerance, "__float__"):
         raise TypeError("tolerance must be a number of seconds")
     if not tolerance >= 0:

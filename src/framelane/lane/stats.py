@@ -91,7 +91,8 @@ class WriterStats:
 def writer_stats(fields: dict[str, Any]) -> WriterStats:
     fields["readers"] = tuple(ReaderStats(**reader) for reader in fields["readers"])
     fields["shares"] = tuple(ShareStats(**share) for share in fields["shares"])
-    return WriterStats(**fields | {"senders": ()})
+    fields["senders"] = tuple(SenderStats(**sender) for sender in fields["senders"])
+    return WriterStats(**fields)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
