@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import values
+from benchmarks import shapes, values
 from benchmarks.harness import Case, describe_machine, main
 from benchmarks.host_contenders import (
     BURST,
@@ -78,6 +78,7 @@ CASES = [
     *map(polling, SIZES),
     sleeping("1080p"),
     streaming(),
+    *shapes.CASES,
     *WAITING_CASES,
     copying("write() of an existing array", "4K", "write"),
     copying("write(), and the reader reads every byte", "1080p", "read all"),
