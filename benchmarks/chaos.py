@@ -5,6 +5,7 @@ after a torn frame, a frame missed by a live FIFO reader, a hang, a crash or a l
 each process's choices, but not their timing.
 """
 
+import abc
 import argparse
 import contextlib
 import os
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.building import build_c
-from benchmarks.chaos_actors import Part, Role
+from benchmarks.chaos_actors import Part, Role, play
 from benchmarks.chaos_checks import FRAMES, MISSED, TORN, shared_counters
 from benchmarks.chaos_footprint import Footprint
 from benchmarks.chaos_process import Actor, Crashed
@@ -43,8 +44,8 @@ ROLES = [
 ]
 _SHARE_KILLED_EARLY = 0.3
 _KILLS_BETWEEN_TRUCES = 50
-_FRAMES_IN_A_TRUCE = 20  # More than any queue holds, so that they must be new ones.
-_POOL_SHRINKS_S = 7  # A pool keeps idle blocks for about 5 s.
+FRAMES_IN_A_TRUCE = 20  # More than any queue holds, so that they must be new ones.
+POOL_SHRINKS_S = 7  # A pool keeps idle blocks for about 5 s.
 _TICK_S = 0.002
 
 
@@ -68,7 +69,9 @@ class Hang(Exception):
     """A process stood still although nothing held it back."""
 
 
-class Chaos:
+class Chaos(abc.ABC):
+    """Kills, pauses and restarts the actors that a subclass casts."""
+
     def __init__(self, kills: int, seed: int, device: str, folder: Path) -> None:
         self.kills = self.writer_kills = self.c_kills = self.early_kills = self.pauses = 0
         self.hangs = self.crashes = 0
@@ -79,13 +82,7 @@ class Chaos:
         self._pace = HOST if device == "cpu" else GPU
         self._rng = random.Random(seed)
         self._calm = shared_counters(1, folder)
-        published = {role.lane: shared_counters(kills + 2, folder) for role in ROLES}
-        c_program = build_c("chaos_actor.c", folder)
-        self._actors = []
-        for role in ROLES:
-            rng, score = random.Random(self._rng.getrandbits(64)), shared_counters(3, folder)
-            part = Part(role, 0, device, rng, score, published[role.lane], self._calm)
-            self._actors.append(Actor(part, c_program))
+        self._actors = self._cast(folder)
         self._survivors = [actor for actor in self._actors if actor.role.survivor]
         self._victims = [actor for actor in self._actors if not actor.role.survivor]
 
@@ -98,7 +95,7 @@ class Chaos:
                 self._storm(min(self.kills + _KILLS_BETWEEN_TRUCES, self._wanted_kills))
                 self._truce(self._actors)
             self._calm_down()
-            self._await(self._is_back_at_baseline, 3 * _POOL_SHRINKS_S, every=0.1)
+            self._await(self._is_back_at_baseline, 3 * POOL_SHRINKS_S, every=0.1)
         except (Hang, Crashed) as error:
             self.hangs += isinstance(error, Hang)
             self.crashes += isinstance(error, Crashed)
@@ -108,9 +105,6 @@ class Chaos:
                 with contextlib.suppress(Crashed):
                     actor.kill()
 
-    def total(self, column: int) -> int:
-        return sum(int(a.score[column]) for a in self._actors if a.role.kind != "writer")
-
     @property
     def is_flat(self) -> bool:
         if self.baseline is None or self.final is None:
@@ -119,26 +113,27 @@ class Chaos:
 
     @property
     def passed(self) -> bool:
-        faults = self.total(TORN) + self.total(MISSED) + self.hangs + self.crashes
+        faults = sum(self.faults().values()) + self.hangs + self.crashes
         return faults == 0 and self.is_flat
 
-    def _warm_up(self) -> None:
-        """The baseline is taken once each survivor has handled frames, with its lane still open."""
-        on_host = self._device == "cpu"
-        self._calm[0] = on_host  # CUDA allocates on first use, so it must see every kind of frame.
-        cast = [a for a in self._actors if a.role.survivor or a.role.kind == "writer"]
-        for actor in cast:
-            actor.start()
-        self._truce(cast, frames=_FRAMES_IN_A_TRUCE * (1 if on_host else 10))
-        self._calm_down()
-        time.sleep(0.5 if on_host else _POOL_SHRINKS_S)
-        self.baseline = self._footprint()
-        self._calm[0] = False
+    @abc.abstractmethod
+    def counts(self) -> dict[str, int]:
+        """Rows of the report that say what was tried."""
 
+    @abc.abstractmethod
+    def faults(self) -> dict[str, int]:
+        """Rows of the report that must all be 0."""
+
+    @abc.abstractmethod
+    def _cast(self, folder: Path) -> list[Actor]: ...
+
+    @abc.abstractmethod
+    def _warm_up(self) -> None:
+        """Takes the baseline, and leaves only the survivors running."""
+
+    @abc.abstractmethod
     def _calm_down(self) -> None:
-        self._calm[0] = True
-        for actor in self._victims:
-            actor.kill()
+        """Leaves the survivors as they were at the baseline."""
 
     def _start(self, actor: Actor) -> None:
         actor.start()
@@ -172,12 +167,12 @@ class Chaos:
     def _replace(self, actor: Actor) -> None:
         actor.kill()
         self.kills += 1
-        self.writer_kills += actor.role.kind == "writer"
+        self.writer_kills += actor.role.kind in ("writer", "sender")
         self.c_kills += actor.is_in_c
         self.early_kills += not actor.is_set_up
         self._start(actor)
 
-    def _truce(self, actors: Sequence[Actor], frames: int = _FRAMES_IN_A_TRUCE) -> None:
+    def _truce(self, actors: Sequence[Actor], frames: int = FRAMES_IN_A_TRUCE) -> None:
         """Everyone must get on with no further signal, since the next kill could hide a hang."""
         began = time.monotonic()
         goals = {actor: actor.frames + frames for actor in actors}
@@ -213,16 +208,53 @@ class Chaos:
         return Footprint(*map(min, *looks))
 
 
+class BroadcastChaos(Chaos):
+    def counts(self) -> dict[str, int]:
+        return {"kills of C processes": self.c_kills, "frames checked": self._total(FRAMES)}
+
+    def faults(self) -> dict[str, int]:
+        return {"torn frames": self._total(TORN), "missed frames": self._total(MISSED)}
+
+    def _total(self, column: int) -> int:
+        return sum(int(a.score[column]) for a in self._actors if a.role.kind != "writer")
+
+    def _cast(self, folder: Path) -> list[Actor]:
+        published = {role.lane: shared_counters(self._wanted_kills + 2, folder) for role in ROLES}
+        c_program = build_c("chaos_actor.c", folder)
+        actors = []
+        for role in ROLES:
+            rng, score = random.Random(self._rng.getrandbits(64)), shared_counters(3, folder)
+            part = Part(role, 0, self._device, rng, score, published[role.lane], self._calm)
+            actors.append(Actor(part, play, c_program))
+        return actors
+
+    def _warm_up(self) -> None:
+        """The baseline is taken once each survivor has handled frames, with its lane still open."""
+        on_host = self._device == "cpu"
+        self._calm[0] = on_host  # CUDA allocates on first use, so it must see every kind of frame.
+        cast = [a for a in self._actors if a.role.survivor or a.role.kind == "writer"]
+        for actor in cast:
+            actor.start()
+        self._truce(cast, frames=FRAMES_IN_A_TRUCE * (1 if on_host else 10))
+        self._calm_down()
+        time.sleep(0.5 if on_host else POOL_SHRINKS_S)
+        self.baseline = self._footprint()
+        self._calm[0] = False
+
+    def _calm_down(self) -> None:
+        self._calm[0] = True
+        for actor in self._victims:
+            actor.kill()
+
+
 def report(chaos: Chaos, seconds: float) -> str:
     rows: dict[str, object] = {
         "kills": chaos.kills,
         "kills of writers": chaos.writer_kills,
-        "kills of C processes": chaos.c_kills,
         "kills during set-up": chaos.early_kills,
         "pauses": chaos.pauses,
-        "frames checked": chaos.total(FRAMES),
-        "torn frames": chaos.total(TORN),
-        "missed frames": chaos.total(MISSED),
+        **chaos.counts(),
+        **chaos.faults(),
         "hangs": chaos.hangs,
         "crashes": chaos.crashes,
     }
@@ -237,8 +269,8 @@ def report(chaos: Chaos, seconds: float) -> str:
     return "\n".join(f"{name + ':':22}{value}" for name, value in rows.items())
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(kind: type[Chaos], description: str | None) -> int:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--device", default="cpu", help='"cpu", "cuda" or "cuda:N"')
@@ -248,11 +280,11 @@ def main() -> int:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="framelane-chaos-") as folder:
         os.environ["FRAMELANE_DIR"] = f"{folder}/lanes"
-        chaos = Chaos(arguments.kills, arguments.seed, arguments.device, Path(folder))
+        chaos = kind(arguments.kills, arguments.seed, arguments.device, Path(folder))
         chaos.run()
-    print(report(chaos, time.monotonic() - began))
-    return 0 if chaos.passed else 1
+        print(report(chaos, time.monotonic() - began))
+        return 0 if chaos.passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(BroadcastChaos, __doc__))

@@ -5,6 +5,7 @@ import math
 import os
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -30,13 +31,13 @@ Shape = tuple[int, int, int]
 @dataclass(frozen=True)
 class Role:
     lane: str
-    kind: Literal["writer", "fifo", "latest"]
+    kind: Literal["writer", "fifo", "latest", "member", "sender", "collector"]
     language: Literal["Python", "C", "either"] = "Python"  # "either" is drawn for each process.
     survivor: bool = False  # Paused like the others, but never killed.
     capped: bool = False
 
     def __str__(self) -> str:
-        what = "writer" if self.kind == "writer" else f"{self.kind} reader"
+        what = f"{self.kind} reader" if self.kind in ("fifo", "latest") else self.kind
         return f'{"surviving " * self.survivor}{what} of "{self.lane}"'
 
 
@@ -68,17 +69,24 @@ def play_in_c(part: Part, program: Path) -> NoReturn:
 def play(part: Part) -> NoReturn:
     if part.role.kind == "writer":
         _write(part)
-    _read(part, part.role.kind)
+    _read(part, "fifo" if part.role.kind == "fifo" else "latest")
 
 
 def _write(part: Part) -> NoReturn:
-    rng, on_host = part.rng, part.device == "cpu"
     max_bytes = 3 * _LARGEST_FRAME if part.role.capped else None
     writer = fl.Writer(part.role.lane, device=part.device, max_bytes=max_bytes)
     while not any(reader.name == WITNESS for reader in writer.stats().readers):
         time.sleep(0.001)
+    write_frames(writer, part)
+
+
+def write_frames(
+    writer: fl.Writer, part: Part, before_each: Callable[[int], None] = lambda seq: None
+) -> NoReturn:
+    rng, on_host = part.rng, part.device == "cpu"
     gallery, shape, seq = _Gallery(rng), _any_shape(rng), 0
     while True:
+        before_each(seq + 1)
         seq, calm = seq + 1, bool(part.calm[0])
         if rng.random() < 0.1:
             shape = _any_shape(rng)

@@ -36,6 +36,14 @@ def checksum(array: Any) -> int:
     return zlib.crc32(on_host.data, zlib.crc32(repr(on_host.shape).encode()))
 
 
+def check_content(frame: Any, score: NDArray[np.int64]) -> Label:
+    label = Label(*frame.meta)
+    score[FRAMES] += 1
+    if label.seq != frame.seq or checksum(frame.array) != label.checksum:
+        score[TORN] += 1
+    return label
+
+
 @dataclass
 class Checker:
     """Judges the frames of one reader.
@@ -52,10 +60,7 @@ class Checker:
     _epoch: int | None = None
 
     def check(self, frame: Any) -> Label:
-        label = Label(*frame.meta)
-        self.score[FRAMES] += 1
-        if label.seq != frame.seq or checksum(frame.array) != label.checksum:
-            self.score[TORN] += 1
+        label = check_content(frame, self.score)
         if self._last is not None and frame.epoch == self._epoch:
             skipped = frame.seq - self._last.seq - 1
             if skipped < 0 or skipped != frame.dropped:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from benchmarks.chaos_actors import Part, play, play_in_c
+from benchmarks.chaos_actors import Part, play_in_c
 from benchmarks.chaos_checks import FRAMES
 
 _PR_SET_PDEATHSIG = 1
@@ -25,19 +25,22 @@ class Crashed(Exception):
 class Actor:
     """Its processes are forks of this one, which imports framelane but never uses it.
 
-    Those in C go on to execute `c_program`.
+    Those in Python call `play`, and those in C go on to execute `c_program`.
     """
 
-    def __init__(self, part: Part, c_program: Path) -> None:
+    def __init__(
+        self, part: Part, play: Callable[[Part], NoReturn], c_program: Path | None = None
+    ) -> None:
         self.role = part.role
         self.score = part.score
         self.pid = 0
+        self.lives = 0
         self.is_in_c = False
         self.kill_at: float | None = None
         self.resume_at: float | None = None
         self._part = part
+        self._play = play
         self._c_program = c_program
-        self._lives = 0
         self._frames_at_start = 0
 
     @property
@@ -50,12 +53,15 @@ class Actor:
 
     def start(self) -> None:
         rng = random.Random(self._part.rng.getrandbits(64))
-        part = dataclasses.replace(self._part, life=self._lives, rng=rng)
-        self._lives += 1
+        part = dataclasses.replace(self._part, life=self.lives, rng=rng)
+        self.lives += 1
         self._frames_at_start = self.frames
         language = self.role.language
         self.is_in_c = language == "C" or (language == "either" and rng.random() < 0.5)
-        act = partial(play_in_c, part, self._c_program) if self.is_in_c else partial(play, part)
+        act = partial(self._play, part)
+        if self.is_in_c:
+            assert self._c_program is not None
+            act = partial(play_in_c, part, self._c_program)
         parent = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
@@ -79,6 +85,11 @@ class Actor:
     def require_alive(self) -> None:
         if self.pid:
             self._reap(os.WNOHANG, expected=None)
+
+    def has_killed_itself(self) -> bool:
+        if self.pid:
+            self._reap(os.WNOHANG, expected=-signal.SIGKILL)
+        return not self.pid
 
     def _reap(self, options: int, expected: int | None) -> None:
         pid, status = os.waitpid(self.pid, options)
