@@ -1,8 +1,13 @@
 """Fills in the rates of a look, from the one before it."""
 
 import collections
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import TypeVar
 
-from framelane.cli.monitor.records import Lane, Reader, Server
+from framelane.cli.monitor.records import Lane, Reader, Sender, Server, Share
+
+_Part = TypeVar("_Part", Reader, Share, Sender)
 
 
 def compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
@@ -13,14 +18,16 @@ def compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
     if now.frame_bytes is not None:
         now.bytes_per_s = now.frames_per_s * now.frame_bytes
     now.wait_share = _share(now.waited_s, before.waited_s, seconds)
-    earlier = _by_identity(before.readers)
-    for identity, readers in _by_identity(now.readers).items():
-        # Readers that look alike keep their order, which tells nothing once one has come or gone.
-        if len(readers) == len(earlier[identity]):
-            for reader, was in zip(readers, earlier[identity], strict=True):
-                reader.frames_per_s = _rate(reader.received, was.received, seconds)
-                reader.drops_per_s = _rate(reader.dropped, was.dropped, seconds)
-                reader.stall_share = _share(reader.stalled_s, was.stalled_s, seconds)
+    for reader, was in _pairs(now.readers, before.readers, "name", "pid", "mode", "depth", "share"):
+        reader.frames_per_s = _rate(reader.received, was.received, seconds)
+        reader.drops_per_s = _rate(reader.dropped, was.dropped, seconds)
+        reader.stall_share = _share(reader.stalled_s, was.stalled_s, seconds)
+    for share, earlier in _pairs(now.shares, before.shares, "name"):
+        share.done_per_s = _rate(share.done, earlier.done, seconds)
+        share.drops_per_s = _rate(share.dropped, earlier.dropped, seconds)
+        share.stall_share = min(sum(each.stall_share or 0 for each in now.members_of(share)), 1.0)
+    for sender, former in _pairs(now.senders, before.senders, "name", "pid"):
+        sender.frames_per_s = _rate(sender.frames, former.frames, seconds)
 
 
 def compare_servers(now: Server, before: Server, seconds: float) -> None:
@@ -47,8 +54,17 @@ def _share(now_s: float | None, before_s: float | None, seconds: float) -> float
     return None if rate is None else min(rate, 1.0)
 
 
-def _by_identity(readers: list[Reader]) -> collections.defaultdict[object, list[Reader]]:
-    groups = collections.defaultdict[object, list[Reader]](list)
-    for reader in readers:
-        groups[reader.name, reader.pid, reader.mode, reader.depth].append(reader)
+def _pairs(now: list[_Part], before: list[_Part], *identity: str) -> Iterator[tuple[_Part, _Part]]:
+    """Each with what it was, going by the fields that `identity` names."""
+    earlier = _grouped(before, identity)
+    for key, alike in _grouped(now, identity).items():
+        # Those that look alike keep their order, which tells nothing once one has come or gone.
+        if len(alike) == len(earlier[key]):
+            yield from zip(alike, earlier[key], strict=True)
+
+
+def _grouped(parts: list[_Part], identity: tuple[str, ...]) -> dict[object, list[_Part]]:
+    groups: dict[object, list[_Part]] = collections.defaultdict(list)
+    for part in parts:
+        groups[attrgetter(*identity)(part)].append(part)
     return groups

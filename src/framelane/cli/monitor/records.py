@@ -11,7 +11,7 @@ import msgspec
 class Reader(msgspec.Struct, kw_only=True):
     name: str
     pid: int
-    mode: Literal["fifo", "latest"]
+    mode: Literal["fifo", "latest", "recent"]
     depth: int
     max_held: int
     received: int
@@ -24,6 +24,35 @@ class Reader(msgspec.Struct, kw_only=True):
     frames_per_s: float | None = None
     drops_per_s: float | None = None
     stall_share: float | None = None  # Of the time between the looks.
+    share: str | None = None
+    owed: int = 0
+    writers: int = 0  # These three are a collector's.
+    writers_ended: int = 0
+    writers_failed: int = 0
+
+
+class Share(msgspec.Struct, kw_only=True):
+    name: str
+    members: int
+    waiting: int
+    owed: int
+    done: int
+    retried: int
+    given_up: int
+    dropped: int
+    done_per_s: float | None = None
+    drops_per_s: float | None = None
+    stall_share: float | None = None  # Of all its members.
+
+
+class Sender(msgspec.Struct, kw_only=True):
+    """A writer that is connected to a collector."""
+
+    name: str
+    pid: int
+    frames: int
+    unread: int
+    frames_per_s: float | None = None
 
 
 class Lane(msgspec.Struct, kw_only=True):
@@ -40,6 +69,12 @@ class Lane(msgspec.Struct, kw_only=True):
     bytes_per_s: float | None = None
     wait_share: float | None = None
     readers: list[Reader] = []
+    shares: list[Share] = []
+    is_collector: bool = False  # Then it sums up `senders`, and `pid` is its only reader's.
+    senders: list[Sender] = []
+
+    def members_of(self, share: Share) -> list[Reader]:
+        return [reader for reader in self.readers if reader.share == share.name]
 
 
 class Server(msgspec.Struct, kw_only=True):

@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.text import Text
 
 from framelane.cli.monitor.grid import Column, Row, cell, lay_out
-from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Unreachable
-from framelane.cli.monitor.stalls import NOTABLE_SHARE, is_full
+from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Share, Unreachable
+from framelane.cli.monitor.stalls import NOTABLE_SHARE, full_senders, is_full
 from framelane.cli.text import duration, size
 from framelane.lane.address import lane_folder
 
@@ -23,6 +23,28 @@ _LANE_COLUMNS = (
     Column("HELD", 3),
     Column("LATENCY", 7, width=8),
     Column("STALL", 10),
+)
+_MEMBER_COLUMNS = (Column("SHARE", 6, "left"), Column("OWED", 4))
+_SHARE_COLUMNS = (
+    Column("SHARE", 0, "left"),
+    Column("LANE", 9, "left"),
+    Column("MEMBERS", 8),
+    Column("DONE/S", 7, width=8),
+    Column("WAITING", 4),
+    Column("OWED", 1),
+    Column("RETRIES", 3),
+    Column("GIVEN UP", 6),
+    Column("DROPS", 5),
+    Column("STALL", 2),
+)
+_COLLECTOR_COLUMNS = (
+    Column("COLLECTOR", 0, "left"),
+    Column("PID", 1),
+    Column("WRITERS", 5),
+    Column("FRAMES/S", 7),
+    Column("LAG", 6, width=3),
+    Column("ENDED", 3),
+    Column("FAILED", 4),
 )
 _SERVER_COLUMNS = (
     Column("SERVER", 0, "left"),
@@ -47,8 +69,13 @@ _UNREACHABLE_COLUMNS = (
 
 def tables(console: Console, overview: Overview) -> list[list[Text]]:
     """Each is its heading and its lines."""
+    lanes = overview.lanes
+    shares = [_share_row(lane, share) for lane in lanes for share in lane.shares]
+    lane_columns = (*_LANE_COLUMNS[:3], *(_MEMBER_COLUMNS if shares else ()), *_LANE_COLUMNS[3:])
     contents = (
-        (_LANE_COLUMNS, [row for lane in overview.lanes for row in _lane_rows(lane)]),
+        (lane_columns, [row for lane in lanes for row in _lane_rows(lane)]),
+        (_SHARE_COLUMNS, shares),
+        (_COLLECTOR_COLUMNS, [row for lane in lanes for row in _collector_rows(lane)]),
         (_SERVER_COLUMNS, list(map(_server_row, overview.servers))),
         (_UNREACHABLE_COLUMNS, list(map(_unreachable_row, overview.unreachable))),
     )
@@ -72,23 +99,66 @@ def _lane_rows(lane: Lane) -> Iterator[Row]:
         "MEMORY": _figure(lane.pool_bytes, size),
         "STALL": _share(lane.wait_share, "yellow"),
     }
-    yield from map(_reader_row, lane.readers)
+    yield from (_reader_row(lane, reader) for reader in lane.readers)
 
 
-def _reader_row(reader: Reader) -> Row:
+def _reader_row(lane: Lane, reader: Reader) -> Row:
     is_stalling = (reader.stall_share or 0) >= NOTABLE_SHARE
-    lag = f"{reader.unread}/{reader.depth}" if reader.mode == "fifo" else reader.unread
-    return {
+    has_depth = reader.mode != "latest" and not lane.is_collector
+    lag = f"{reader.unread}/{reader.depth}" if has_depth else reader.unread
+    has_no_room = bool(full_senders(lane)) if lane.is_collector else is_full(reader)
+    row = {
         "LANE": cell(f"  {reader.name}", "bold red" if is_stalling else ""),
         "PID": _pid(reader.pid),
-        "MODE": cell(reader.mode),
+        "MODE": cell("collect" if lane.is_collector else reader.mode),
         "FRAMES/S": _figure(reader.frames_per_s, _per_second),
-        "LAG": cell(lag, "yellow" if is_full(reader) else "" if reader.unread else "dim"),
+        "LAG": cell(lag, "yellow" if has_no_room else "" if reader.unread else "dim"),
         "DROPS": _figure(reader.dropped, str, "yellow" if reader.drops_per_s else ""),
         "HELD": _figure(reader.held, str, "yellow" if reader.held >= reader.max_held else ""),
         "LATENCY": _figure(reader.latency_s or None, duration),
         "STALL": _share(reader.stall_share, "bold red"),
     }
+    if reader.share is not None:
+        row |= {"SHARE": cell(reader.share), "OWED": _figure(reader.owed, str)}
+    return row
+
+
+def _share_row(lane: Lane, share: Share) -> Row:
+    return {
+        "SHARE": cell(share.name, "bold cyan"),
+        "LANE": cell(lane.name, "cyan"),
+        "MEMBERS": cell(share.members, "" if share.members else "yellow"),
+        "DONE/S": _figure(share.done_per_s, _per_second, "bold"),
+        "WAITING": _figure(share.waiting, str, "yellow"),
+        "OWED": _figure(share.owed, str),
+        "RETRIES": _figure(share.retried, str, "yellow"),
+        "GIVEN UP": _figure(share.given_up, str, "red"),
+        "DROPS": _figure(share.dropped, str, "yellow" if share.drops_per_s else ""),
+        "STALL": _share(share.stall_share, "bold red"),
+    }
+
+
+def _collector_rows(lane: Lane) -> Iterator[Row]:
+    if not (lane.is_collector and lane.readers):
+        return
+    collector = lane.readers[0]
+    yield {
+        "COLLECTOR": cell(lane.name, "bold cyan"),
+        "PID": _pid(lane.pid),
+        "WRITERS": _figure(collector.writers, str),
+        "FRAMES/S": _figure(lane.frames_per_s, _per_second, "bold"),
+        "LAG": _figure(collector.unread, str),
+        "ENDED": _figure(collector.writers_ended, str),
+        "FAILED": _figure(collector.writers_failed, str, "red"),
+    }
+    for sender in lane.senders:
+        style = "yellow" if sender.unread >= collector.depth else "" if sender.unread else "dim"
+        yield {
+            "COLLECTOR": cell(f"  {sender.name}"),
+            "PID": _pid(sender.pid),
+            "FRAMES/S": _figure(sender.frames_per_s, _per_second),
+            "LAG": cell(f"{sender.unread}/{collector.depth}", style),
+        }
 
 
 def _server_row(server: Server) -> Row:

@@ -127,5 +127,9 @@ def _understand(answer: Answer) -> Lane | Server | Unreachable:
     if found is None:
         reason = answer.fault or "its answer is malformed"
         return Unreachable(name=name, pid=pid, state="unreadable", reason=reason)
+    if isinstance(found, Lane) and found.is_collector:  # Only its writers know these.
+        found.bytes_published = found.waited_s = None
+        for reader in found.readers:
+            reader.stalled_s = None
     found.name, found.pid = answer.name(found.name), pid or found.pid
     return found
