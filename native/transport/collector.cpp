@@ -16,8 +16,9 @@ class Collector : public ReaderTransport {
   Collector(Reader& reader, const Address& address) : reader_(reader) {
     acceptor_.emplace(
         address, std::nullopt,
-        Acceptor::Owner{
-            [this](Channel& channel, Received& first) { greet(channel, first); }, {}, {}});
+        Acceptor::Owner{[this](Channel& channel, Received& first) { greet(channel, first); },
+                        {},
+                        [this](const Profiler& profiler) { pass_on(profiler); }});
   }
 
   void close() override {
@@ -46,6 +47,8 @@ class Collector : public ReaderTransport {
     const auto adopt = [this, sender](Channel channel, Received answer) {
       const auto connection = SocketConnection::create(reader_, std::move(channel), answer, false);
       connection->sender = sender;
+      writers_.remove_if([](const auto& writer) { return writer.expired(); });
+      writers_.push_back(connection);
       reader_.adopt(connection, 0);
     };
     const auto turn_away = [this, sender](const Error& error) {
@@ -55,6 +58,12 @@ class Collector : public ReaderTransport {
     handshakes_
         .emplace_back(Handshake::Owner{reader_.join, {reader_.fd()}, adopt, turn_away}, [] {})
         .start(std::move(channel));
+  }
+
+  void pass_on(const Profiler& profiler) {
+    for (const auto& writer : writers_) {
+      if (const auto connection = writer.lock()) connection->pass_on(profiler);
+    }
   }
 
   // Later, so that writers whose last frames are on their way are known by then.
@@ -72,6 +81,7 @@ class Collector : public ReaderTransport {
   Reader& reader_;
   std::optional<Acceptor> acceptor_;
   std::list<Handshake> handshakes_;
+  std::list<std::weak_ptr<SocketConnection>> writers_;
   bool is_closed_ = false;
 };
 

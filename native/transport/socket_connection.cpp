@@ -1,9 +1,11 @@
 #include "transport/socket_connection.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "cuda/memory.h"
 #include "transport/profilers.h"
@@ -80,6 +82,14 @@ class ChannelConnection : public SocketConnection,
       reader_->lose(*this);
     } catch (const Error& error) {
       reader_->reject(*this, error);
+    }
+  }
+
+  void pass_on(const Profiler& profiler) override {
+    const bool is_due =
+        channel_ && channel_.peer().uid == geteuid() && !profilers_.count(profiler.id);
+    if (is_due && channel_.send(profiler.request, {profiler.channel.fd()})) {
+      profilers_.insert(profiler.id);
     }
   }
 
@@ -216,6 +226,7 @@ class ChannelConnection : public SocketConnection,
   // A block that is mapped needs its descriptor no longer, and is null here.
   std::map<uint32_t, std::shared_ptr<Offer>> offers_;
   uint64_t blocks_received_ = 0;
+  std::set<uint64_t> profilers_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "lane/reader.h"
 #include "transport/channel.h"
+#include "transport/profilers.h"
 
 namespace framelane {
 
@@ -16,6 +17,8 @@ class SocketConnection : public Connection {
 
   // Takes in what the writer has sent.
   virtual void hear() = 0;
+  // Has a collector's writer sample itself too.
+  virtual void pass_on(const Profiler& profiler) = 0;
 };
 
 }  // namespace framelane

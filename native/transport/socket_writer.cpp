@@ -344,12 +344,15 @@ class SocketWriter : public WriterTransport {
 
   void hear(Attached& reader) {
     try {
-      const std::optional<Received> received = reader.channel.receive();
+      std::optional<Received> received = reader.channel.receive();
       if (!received) return;
       if (received->as<Join>() && std::exchange(reader.owes_join, false)) {
         return connect(reader.id, epoll_in(*received));
       }
       if (received->as<Progress>()) return writer_.attend_to_shares();
+      if (received->as<Sample>() && !collector_path_.empty()) {
+        return admit_collectors_profiler(reader.channel, *received);
+      }
       if (!received->as<GotBlocks>()) throw out_of_turn();
       reader.blocks.confirm(received->as<GotBlocks>()->total);
       supply(reader, writer_.blocks());
@@ -360,6 +363,12 @@ class SocketWriter : public WriterTransport {
     } catch (const Error& error) {
       remove(reader, error.what());
     }
+  }
+
+  static void admit_collectors_profiler(const Channel& collector, Received& request) try {
+    admit_profiler(collector, request);
+  } catch (const Error& error) {
+    if (error.kind == ErrorKind::kProtocol) throw;  // The rest is no reason to stop writing.
   }
 
   void remove(Attached& reader, const std::string& offence) {
