@@ -53,7 +53,7 @@ nb::tuple drain() {
   if (!is_on) events.shrink_to_fit();
   nb::list tuples;
   for (const auto& [kind, label, thread, v] : taken) {
-    tuples.append(nb::make_tuple(int{kind}, label, thread, v[0], v[1], v[2], v[3], v[4]));
+    tuples.append(nb::make_tuple(int{kind}, label, thread, v[0], v[1], v[2], v[3], v[4], v[5]));
   }
   return nb::make_tuple(tuples, std::exchange(lost, 0));
 }

@@ -8,7 +8,7 @@ namespace framelane::trace {
 
 enum Kind : uint8_t { kPublished = 0, kTaken = 1, kReleased = 2, kBatch = 3 };
 
-using Values = std::array<int64_t, 5>;
+using Values = std::array<int64_t, 6>;
 
 extern bool is_on;
 

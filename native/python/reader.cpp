@@ -80,9 +80,9 @@ void describe(FrameObject& object, Lease& lease, const Frame& frame) {
 nb::object traced(ReaderObject& reader, nb::object taken) {
   if (const int64_t asked_ns = std::exchange(reader.asked_ns, 0)) {
     const auto& frame = *reinterpret_cast<FrameObject*>(taken.ptr());
-    trace::record(
-        trace::kTaken, reader.label,
-        {int64_t(frame.epoch), int64_t(frame.seq), asked_ns, frame.published_ns, now_ns()});
+    trace::record(trace::kTaken, reader.label,
+                  {int64_t(frame.epoch), int64_t(frame.seq), asked_ns, frame.published_ns, now_ns(),
+                   int64_t(frame.attempt)});
   }
   return taken;
 }

@@ -92,7 +92,7 @@ def create_chunk_file() -> int: ...
 def start_tracing(capacity: int, /) -> None: ...
 def stop_tracing() -> None: ...
 def is_tracing() -> bool: ...
-def drain_trace() -> tuple[list[tuple[int, Any, int, int, int, int, int, int]], int]:
+def drain_trace() -> tuple[list[tuple[int, Any, int, int, int, int, int, int, int]], int]:
     """The events so far, as (kind, label, thread, *values), and how many found no room."""
 
 def trace_batch(
@@ -448,7 +448,7 @@ class ReaderBase:
         self,
         core: ReaderCore,
         frame_type: type[FrameBase],
-        label: tuple[str, str] | None,
+        label: tuple[str, str, str, bool] | None,
         target: int | None,
         /,
     ) -> None: ...
@@ -492,7 +492,7 @@ class WriterBase:
         self,
         core: WriterCore,
         draft_type: type[DraftBase],
-        label: str | None,
+        label: tuple[str, str] | None,
         on_drop: Callable[[WriterCore, str | None, bool], None],
         /,
     ) -> None: ...

@@ -102,7 +102,8 @@ class Reader(_native.ReaderBase):
             bool(writable) and device is not None and not collect
         )
         core = _native.ReaderCore.open(place, options)
-        self._bind(core, Frame, (place.name, name), None if device is None else ordinal_of(target))
+        label = place.name, name, share or "", bool(collect)
+        self._bind(core, Frame, label, None if device is None else ordinal_of(target))
         self._address, self._target, self._always_moves = place, target, always_moves
         self._lane, self._is_member, self._is_writable = (
             place.name,

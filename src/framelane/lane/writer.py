@@ -66,8 +66,8 @@ class Writer(_native.WriterBase):
         sender = None
         if connect:
             _native.require_socket(place)
-            default = f"{program_name()[:50]}-{os.getpid()}"
-            sender = encode_text(default if name is None else name, "a writer's name")
+            name = f"{program_name()[:50]}-{os.getpid()}" if name is None else name
+            sender = encode_text(name, "a writer's name")
         if max_bytes is not None and (max_bytes := operator.index(max_bytes)) < 1:
             raise ValueError(f"max_bytes must be 1 or more, or None, not {max_bytes}")
         cap = min(max_bytes or 0, 1 << 62)
@@ -79,12 +79,16 @@ class Writer(_native.WriterBase):
             output = FmvkOutput(place)
             self._adopt(place, output.open_core(cap), output)
         else:
-            self._adopt(place, _native.WriterCore.open(place, ordinal, cap, gid, sender))
+            self._adopt(place, _native.WriterCore.open(place, ordinal, cap, gid, sender), name=name)
 
     def _adopt(
-        self, address: Address, core: _native.WriterCore, fmvk: FmvkOutput | None = None
+        self,
+        address: Address,
+        core: _native.WriterCore,
+        fmvk: FmvkOutput | None = None,
+        name: str | None = None,
     ) -> None:
-        label = None if core.is_private else address.name
+        label = None if core.is_private else (address.name, name or "")
         self._bind(core, FmvkDraft if fmvk else Draft, label, endings.end_dropped)
         self._address = address
         self._fmvk = fmvk

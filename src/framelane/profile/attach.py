@@ -22,7 +22,7 @@ class Request(NamedTuple):
 class Attachment:
     """Every process gets the same end of one socket, and samples until the other end shuts.
 
-    The request is repeated, which reaches new readers and a restarted writer.
+    The request is repeated, which reaches new readers, and new or restarted writers.
     """
 
     def __init__(self, address: Address, request: Request, collector: Collector) -> None:
@@ -79,8 +79,9 @@ class Attachment:
         with contextlib.suppress(EOFError):
             if (status := channel.receive_status()) is None:
                 return
-            for reader in status["readers"] if isinstance(status, dict) else ():
-                self._expected[reader["pid"]] = f'reader "{reader["name"]}"'
+            if isinstance(status, dict):
+                for role, ends in ("reader", status["readers"]), ("writer", status["senders"]):
+                    self._expected |= {end["pid"]: f'{role} "{end["name"]}"' for end in ends}
         self._hang_up()
 
     def _hang_up(self) -> None:

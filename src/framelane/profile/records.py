@@ -1,4 +1,5 @@
-"""What a profile holds. Saved profiles store these, so a change needs a new format version.
+"""What a profile holds. Saved profiles store these, so a change needs a new format version,
+unless it adds a field with a default at the end.
 
 Times are `time.monotonic_ns()`, and a thread is the kernel's id of it. A lane's frame is known in
 every process by its epoch and seq.
@@ -23,6 +24,7 @@ class Published(_Row, frozen=True):
     asked_ns: int  # write() or loan() was called,
     drafted_ns: int  # and had its slot, after any wait for readers.
     published_ns: int
+    writer: str = ""  # Its name, if it sends to a collector.
 
 
 class Taken(_Row, frozen=True):
@@ -34,6 +36,9 @@ class Taken(_Row, frozen=True):
     asked_ns: int  # The reader began to wait for this frame, and so was done with the one before.
     published_ns: int
     taken_ns: int
+    share: str = ""
+    attempt: int = 1
+    is_collector: bool = False
 
 
 class Released(_Row, frozen=True):
@@ -53,6 +58,19 @@ class Stall(_Row, frozen=True):
     reader: str
     reader_pid: int
     stalled_ns: int
+    share: str = ""
+
+
+class ShareCount(_Row, frozen=True):
+    """What became of a share's frames during the chunk, as its writer counted."""
+
+    lane: str
+    share: str
+    members: int  # The most at any look.
+    done: int
+    retried: int
+    given_up: int
+    dropped: int
 
 
 class Batch(_Row, frozen=True):
@@ -106,6 +124,7 @@ class Chunk(msgspec.Struct, kw_only=True, omit_defaults=True):
     taken: list[Taken] = []
     released: list[Released] = []
     stalls: list[Stall] = []
+    shares: list[ShareCount] = []
     batches: list[Batch] = []
     functions: list[Function] = []
     stacks: list[StackCount] = []

@@ -15,7 +15,7 @@ from framelane.profile import sampler
 from framelane.profile.records import Chunk
 from framelane.profile.store import Losses, losses_without, with_losses
 
-GREETING = b"framelane chunk 1"  # Its number rises with any change to the records.
+GREETING = b"framelane chunk 1"  # Its number rises with the saved format's version.
 
 
 class Sender:

@@ -10,6 +10,7 @@ from framelane.profile.report import tables
 from framelane.profile.report.findings import findings
 from framelane.profile.report.lanes import LaneTimes, lane_times
 from framelane.profile.report.servers import ServerTimes, server_times
+from framelane.profile.report.shares import share_totals
 from framelane.profile.report.stacks import by_process, function_times
 from framelane.profile.report.words import duration
 
@@ -35,12 +36,19 @@ class Content:
 
 def content(chunks: Sequence[Chunk]) -> Content:
     lanes, servers, functions = lane_times(chunks), server_times(chunks), function_times(chunks)
+    shares = share_totals(chunks, lanes)
     return Content(
-        findings=findings(chunks, lanes, servers, functions),
+        findings=findings(chunks, lanes, shares, servers, functions),
         all_clear=_all_clear(chunks),
         lanes=lanes,
         servers=servers,
-        latency_tables=_filled(tables.writers(lanes), tables.readers(lanes), tables.calls(servers)),
+        latency_tables=_filled(
+            tables.writers(lanes),
+            tables.readers(lanes),
+            tables.shares(shares),
+            tables.collectors(lanes),
+            tables.calls(servers),
+        ),
         python_tables=_filled(tables.functions(functions)),
         gpu_tables=_filled(*tables.gpu_spots(chunks)),
         notes=list(_notes(chunks)),

@@ -55,11 +55,12 @@ class End(Generic[Event]):
 
 
 def writers(chunks: Sequence[Chunk]) -> list[End[Published]]:
-    return _gather(chunks, attrgetter("published"), attrgetter("lane"), attrgetter("asked_ns"))
+    name = attrgetter("lane", "writer")
+    return _gather(chunks, attrgetter("published"), name, attrgetter("asked_ns"))
 
 
 def readers(chunks: Sequence[Chunk]) -> list[End[Taken]]:
-    name = attrgetter("lane", "reader")
+    name = attrgetter("lane", "reader", "share")
     named: list[End[Taken]] = _gather(chunks, attrgetter("taken"), name, attrgetter("taken_ns"))
     return [reader for namesakes in named for reader in _told_apart(namesakes)]
 
@@ -74,7 +75,8 @@ def turns(reader: End[Taken]) -> Iterable[tuple[Taken, int | None]]:
     for taken in reader.events:
         if before := last.get(taken.thread):
             # Where events were lost, a gap in seq may hide reads.
-            known = taken.seq == before.seq + 1 or reader.is_whole(before.taken_ns, taken.taken_ns)
+            is_next = (taken.epoch, taken.seq) == (before.epoch, before.seq + 1)
+            known = is_next or reader.is_whole(before.taken_ns, taken.taken_ns)
             yield before, max(taken.asked_ns, before.taken_ns) if known else None
         last[taken.thread] = taken
     for taken in last.values():
@@ -103,11 +105,12 @@ def _gather(
 
 
 def _told_apart(reader: End[Taken]) -> list[End[Taken]]:
-    """Threads that share a reader never take the same frame, but two readers of one name do."""
+    """Threads that share a reader never take the same attempt, but two of one name do."""
     by_thread: defaultdict[int, list[Taken]] = defaultdict(list)
     for taken in reader.events:
         by_thread[taken.thread].append(taken)
-    if len(by_thread) == 1 or len({(t.epoch, t.seq) for t in reader.events}) == len(reader.events):
+    attempts = {(taken.epoch, taken.seq, taken.attempt) for taken in reader.events}
+    if len(by_thread) == 1 or len(attempts) == len(reader.events):
         return [reader]
     names = {thread: name for chunk in reader.chunks for thread, name in chunk.threads.items()}
     return [

@@ -1,17 +1,19 @@
 """What slows the pipeline, as sentences, with the costliest cause first."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from framelane._text import counted
 from framelane.profile.records import Chunk, Function
 from framelane.profile.report import gpu
 from framelane.profile.report.ends import End
 from framelane.profile.report.lanes import LaneTimes, ReaderTimes
 from framelane.profile.report.location import locate_time
 from framelane.profile.report.servers import ServerTimes, unfinished_calls
+from framelane.profile.report.shares import ShareTotals
 from framelane.profile.report.stacks import Call, FunctionTime, call_tree
 from framelane.profile.report.stalls import StallTimes
 from framelane.profile.report.words import (
@@ -47,12 +49,13 @@ class _Finding:
 def findings(
     chunks: Sequence[Chunk],
     lanes: LaneTimes,
+    shares: list[ShareTotals],
     servers: list[ServerTimes],
     functions: list[FunctionTime],
 ) -> list[str]:
     hot = _hot_functions(chunks, functions)
     of_ends = [*_stalling(chunks, lanes), *_dropping(lanes), *_slow_writers(lanes)]
-    of_ends += [*_servers(servers), *_unfinished(chunks)]
+    of_ends += [*_failing_shares(shares), *_servers(servers), *_unfinished(chunks)]
     found = [_explained(finding, hot) for finding in of_ends]
     found += hot.values()
     # GPU samples measure no time. The GPU costs at most what the process that drives it costs.
@@ -65,21 +68,45 @@ def findings(
 
 def _stalling(chunks: Sequence[Chunk], lanes: LaneTimes) -> Iterator[_Finding]:
     readers = {reader.end: reader for reader in lanes.readers}
-    for stall in lanes.stalls:
-        if stall.share < _NOTABLE_LOSS:
+    # A writer waits only when all of a share's members are full, so they count as one.
+    causes: defaultdict[object, list[StallTimes]] = defaultdict(list)
+    for place, stall in enumerate(lanes.stalls):
+        causes[(stall.lane, stall.member_of) if stall.member_of else place].append(stall)
+    for stalls in causes.values():
+        if (part := min(sum(stall.share for stall in stalls), 1)) < _NOTABLE_LOSS:
             continue
-        effect = f"stalls {stall.lane} {percent(stall.share)} of the time"
-        if stall.reader:
-            yield _of_reader(readers[stall.reader], effect, stall.stalled_ns)
+        worst = max(stalls, key=lambda stall: stall.stalled_ns)
+        stalled_ns = sum(stall.stalled_ns for stall in stalls)
+        effect = f"stalls {worst.lane} {percent(part)} of the time"
+        if worst.member_of:
+            effect = f"its share {worst.member_of} {effect}"
+        if worst.reader:
+            yield _of_reader(readers[worst.reader], effect, stalled_ns)
         else:
-            yield _of_silent_reader(chunks, stall, effect)
+            yield _of_silent_reader(chunks, worst, effect, stalled_ns)
 
 
 def _dropping(lanes: LaneTimes) -> Iterator[_Finding]:
     for reader in lanes.readers:
-        if reader.dropped_share >= _NOTABLE_LOSS and reader.idle_share < _MOST:
-            effect = f"drops {percent(reader.dropped_share)} of the frames of {reader.lane}"
-            yield _of_reader(reader, effect, reader.dropped_share * reader.span_ns)
+        dropped = reader.dropped_share or 0
+        if dropped >= _NOTABLE_LOSS and reader.idle_share < _MOST:
+            effect = f"drops {percent(dropped)} of the frames of {reader.lane}"
+            yield _of_reader(reader, effect, dropped * reader.span_ns)
+
+
+def _failing_shares(shares: list[ShareTotals]) -> Iterator[_Finding]:
+    """A share promises every frame, so even one that is lost is worth a line."""
+    for share in shares:
+        troubles = []
+        if share.given_up:
+            troubles.append(f"gave up {counted(share.given_up, 'frame')}")
+        if share.dropped:
+            troubles.append(f"dropped {counted(share.dropped, 'frame')} for want of a member")
+        if share.part(share.retried) >= _NOTABLE_LOSS:
+            troubles.append(f"tried frames again {counted(share.retried, 'time')}")
+        if troubles:
+            cost_ns = share.part(share.given_up + share.dropped + share.retried) * share.span_ns
+            yield _Finding(f"share {share.name} of {share.lane} {' and '.join(troubles)}", cost_ns)
 
 
 def _of_reader(reader: ReaderTimes, effect: str, cost_ns: float) -> _Finding:
@@ -99,15 +126,17 @@ def _of_reader(reader: ReaderTimes, effect: str, cost_ns: float) -> _Finding:
     return _Finding(text, cost_ns, end.pid, _samples(end, chunks), when)
 
 
-def _of_silent_reader(chunks: Sequence[Chunk], stall: StallTimes, effect: str) -> _Finding:
-    text = f"reader {stall.name} {effect}"
+def _of_silent_reader(
+    chunks: Sequence[Chunk], stall: StallTimes, effect: str, cost_ns: int
+) -> _Finding:
+    text = f"reader {stall.name} {'is full and ' if stall.member_of else ''}{effect}"
     if not (own := [chunk for chunk in chunks if chunk.pid == stall.pid and chunk.ticks]):
-        return _Finding(f"{text}, and the profile has none of its reads", stall.stalled_ns)
+        return _Finding(f"{text}, and the profile has none of its reads", cost_ns)
     text += f", and read nothing while {process_name(own[0])} was profiled"
     # With no read to go by, its thread is known only if the program has no other.
     threads = {t for c in own for t, name in c.threads.items() if not name.startswith("framelane")}
     samples = call_tree(own, threads) if len(threads) == 1 else None
-    return _Finding(text, stall.stalled_ns, stall.pid, samples)
+    return _Finding(text, cost_ns, stall.pid, samples)
 
 
 def _slow_writers(lanes: LaneTimes) -> Iterator[_Finding]:
@@ -123,8 +152,9 @@ def _slow_writers(lanes: LaneTimes) -> Iterator[_Finding]:
         waiting = ratio(writer.wait_ns * frames, writer.span_ns)
         busy = min(max(writing, ratio(threads.running_ns, threads.wall_ns)), 1 - waiting)
         if busy > 1 - _NOTABLE:
+            who = f"writer {writer.name}" if writer.name else "the writer"
             text = (
-                f"the writer of {writer.lane} takes {duration(busy * writer.span_ns / frames)} "
+                f"{who} of {writer.lane} takes {duration(busy * writer.span_ns / frames)} "
                 f"to make each frame and keeps its readers waiting {percent(idle)} of the time"
             )
             yield _Finding(text, min(busy, idle) * writer.span_ns, writer.end.pid, threads)

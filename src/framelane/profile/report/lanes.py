@@ -25,6 +25,8 @@ class WriterTimes:
 
     end: ends.End[Published]
     lane: str
+    name: str
+    """Empty unless it sends to a collector."""
     span_ns: int
     wait_ns: float
     write_ns: float
@@ -37,8 +39,10 @@ class ReaderTimes:
     end: ends.End[Taken]
     lane: str
     name: str
+    share: str
     span_ns: int
-    dropped_share: float
+    dropped_share: float | None
+    """None for a member of a share, whose gaps are the others' frames."""
     idle_share: float
     queued_ns: float
     queued_p99_ns: int
@@ -61,7 +65,7 @@ def lane_times(chunks: Sequence[Chunk]) -> LaneTimes:
     last_stalls = {stall.reader: stall.last for stall in stalls}
     of_readers = (_reader_times(reader, waits, last_stalls.get(reader)) for reader in readers)
     return LaneTimes(
-        sorted(map(_writer_times, writers), key=attrgetter("lane")),
+        sorted(map(_writer_times, writers), key=attrgetter("lane", "name")),
         sorted(of_readers, key=attrgetter("lane", "name")),
         stalls,
     )
@@ -72,6 +76,7 @@ def _writer_times(writer: ends.End[Published]) -> WriterTimes:
     return WriterTimes(
         end=writer,
         lane=frames[0].lane,
+        name=frames[0].writer,
         span_ns=frames[-1].published_ns - frames[0].asked_ns,
         wait_ns=sum(frame.drafted_ns - frame.asked_ns for frame in frames) / len(frames),
         write_ns=sum(frame.published_ns - frame.drafted_ns for frame in frames) / len(frames),
@@ -94,15 +99,18 @@ def _reader_times(
         _waited_within(waits[reader.pid, frame.thread], frame.taken_ns, done_ns)
         for frame, done_ns in turns
     )
+    # A retried frame has spent most of its time with other members.
+    fresh = [frame for frame in frames if frame.attempt == 1] or frames
     # A frame from before the reader's first request says nothing about the reader.
-    queued = sorted(max(f.taken_ns - max(f.published_ns, frames[0].asked_ns), 0) for f in frames)
+    queued = sorted(max(f.taken_ns - max(f.published_ns, frames[0].asked_ns), 0) for f in fresh)
     idle_ns = sum(frame.taken_ns - frame.asked_ns for frame in frames[1:])
     return ReaderTimes(
         end=reader,
         lane=frames[0].lane,
         name=frames[0].reader + reader.suffix,
+        share=frames[0].share,
         span_ns=end_ns - frames[0].taken_ns,
-        dropped_share=_dropped_share(reader),
+        dropped_share=None if frames[0].share else _dropped_share(reader),
         idle_share=ratio(idle_ns, idle_ns + work_ns),
         queued_ns=sum(queued) / len(queued),
         queued_p99_ns=queued[len(queued) * 99 // 100],

@@ -13,6 +13,7 @@ from framelane._text import printable
 from framelane.profile.records import Chunk
 from framelane.profile.report.content import Content, content
 from framelane.profile.report.flames import flames
+from framelane.profile.report.lanes import WriterTimes
 from framelane.profile.report.tables import Table
 from framelane.profile.report.words import duration, ratio
 
@@ -65,11 +66,9 @@ def _section(title: str, *children: Element) -> Element:
 
 
 def _breakdowns(report: Content) -> Iterator[Element]:
-    writers = {writer.lane: writer for writer in report.lanes.writers}
     frames: _Bars = []
     for reader in report.lanes.readers:
-        writer = writers.get(reader.lane)
-        before = [writer.wait_ns, writer.write_ns] if writer else [0, 0]
+        before = _writing_stages([w for w in report.lanes.writers if w.lane == reader.lane])
         stages = [*before, reader.queued_ns, reader.work_ns or 0]
         frames.append((f"{reader.lane} → {reader.name}", stages))
     if frames:
@@ -82,6 +81,15 @@ def _breakdowns(report: Content) -> Iterator[Element]:
     ]:
         names = ["queue", "copy in", "compute", "copy out"]
         yield _bars("The mean call, from its sending to its reply", names, calls)
+
+
+def _writing_stages(writers: list[WriterTimes]) -> list[float]:
+    """Of the mean frame, since a collector has many writers."""
+    frames = sum(len(writer.end.events) for writer in writers) or 1
+    return [
+        sum(writer.wait_ns * len(writer.end.events) for writer in writers) / frames,
+        sum(writer.write_ns * len(writer.end.events) for writer in writers) / frames,
+    ]
 
 
 def _bars(title: str, names: list[str], bars: _Bars) -> Element:

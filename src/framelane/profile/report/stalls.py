@@ -14,6 +14,8 @@ class StallTimes:
     lane: str
     name: str
     pid: int
+    member_of: str
+    """Its share's name, if it has one."""
     reader: End[Taken] | None
     """None if the profile has none of its reads."""
     stalled_ns: int
@@ -25,12 +27,13 @@ class StallTimes:
 def stall_times(
     chunks: Sequence[Chunk], writers: list[End[Published]], readers: list[End[Taken]]
 ) -> list[StallTimes]:
-    parts: defaultdict[tuple[str, str, int], list[tuple[Chunk, int]]] = defaultdict(list)
+    parts: defaultdict[tuple[str, str, int, str], list[tuple[Chunk, int]]] = defaultdict(list)
     for chunk in chunks:
         for stall in chunk.stalls:
-            parts[stall.lane, stall.reader, stall.reader_pid].append((chunk, stall.stalled_ns))
+            who = stall.lane, stall.reader, stall.reader_pid, stall.share
+            parts[who].append((chunk, stall.stalled_ns))
     stalls = []
-    for (lane, name, pid), by_chunk in parts.items():
+    for (lane, name, pid, member_of), by_chunk in parts.items():
         stalled_ns = sum(ns for _, ns in by_chunk)
         written = [writer.events for writer in writers if writer.events[0].lane == lane]
         spans = [(frames[0].asked_ns, frames[-1].published_ns) for frames in written]
@@ -46,7 +49,10 @@ def stall_times(
                 lane=lane,
                 name=name,
                 pid=pid,
-                reader=_reader(readers, lane, name, pid),
+                member_of=member_of,
+                reader=_reader(
+                    [r for r in readers if r.events[0].share == member_of], lane, name, pid
+                ),
                 stalled_ns=stalled_ns,
                 share=ratio(stalled_ns, max(whole_ns, stalled_ns)),
                 last=max((chunk.start_ns, chunk.start_ns + ns) for chunk, ns in by_chunk),

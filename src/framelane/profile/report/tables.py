@@ -1,5 +1,6 @@
 """The tables of a report, with their cells as text."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from framelane.profile.records import Chunk
 from framelane.profile.report import gpu
 from framelane.profile.report.lanes import LaneTimes
 from framelane.profile.report.servers import ServerTimes
+from framelane.profile.report.shares import ShareTotals
 from framelane.profile.report.stacks import FunctionTime
 from framelane.profile.report.words import duration, function_name, percent, ratio
 
@@ -33,7 +35,7 @@ def writers(lanes: LaneTimes) -> Table:
         between_ns = frames[-1].published_ns - frames[0].published_ns
         rows.append(
             (
-                writer.lane,
+                f"{writer.lane} from {writer.name}" if writer.name else writer.lane,
                 f"{len(frames):,}",
                 f"{(len(frames) - 1) * 1e9 / between_ns:,.1f}" if between_ns > 0 else "-",
                 duration(writer.wait_ns),
@@ -51,7 +53,7 @@ def readers(lanes: LaneTimes) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             reader.lane,
-            reader.name,
+            f"{reader.name} in {reader.share}" if reader.share else reader.name,
             f"{len(reader.end.events):,}",
             percent(reader.dropped_share),
             duration(reader.queued_ns),
@@ -64,6 +66,35 @@ def readers(lanes: LaneTimes) -> Table:
         for reader in lanes.readers
     ]
     return Table("Readers", tuple(headings.split()), range(2, 9), rows)
+
+
+def shares(totals: list[ShareTotals]) -> Table:
+    headings = "lane,share,members,done,retries,given up,dropped,stalls"
+    rows: list[tuple[str, ...]] = [
+        (
+            share.lane,
+            share.name,
+            f"{share.members:,}",
+            f"{share.done:,}",
+            f"{share.retried:,}",
+            f"{share.given_up:,}",
+            f"{share.dropped:,}",
+            percent(share.stall_share),
+        )
+        for share in totals
+    ]
+    return Table("Shares", tuple(headings.split(",")), range(2, 8), rows)
+
+
+def collectors(lanes: LaneTimes) -> Table:
+    rows: list[tuple[str, ...]] = []
+    for reader in lanes.readers:
+        if reader.end.events[0].is_collector:
+            frames = Counter(frame.epoch for frame in reader.end.events).values()
+            figures = len(frames), sum(frames), min(frames), max(frames)
+            rows.append((reader.lane, reader.name, *(f"{figure:,}" for figure in figures)))
+    headings = ("lane", "reader", "writers", "frames", "fewest", "most")
+    return Table("Collectors", headings, range(2, 6), rows)
 
 
 def calls(servers: list[ServerTimes]) -> Table:

@@ -60,17 +60,18 @@ class _Timeline:
         self.track_names: list[Event] = []
         self._origin_ns = min(map(_first_moment, chunks), default=0)
         self._threads = {(c.pid, tid): name for c in chunks for tid, name in c.threads.items()}
-        self._released_ns = {
-            (c.pid, r.lane, r.reader, r.epoch, r.seq): r.released_ns
-            for c in chunks
-            for r in c.released
-        }
+        self._releases: dict[tuple[int, str, str, int, int], list[int]] = {}
+        for chunk in chunks:
+            for r in chunk.released:
+                key = chunk.pid, r.lane, r.reader, r.epoch, r.seq
+                self._releases.setdefault(key, []).append(r.released_ns)
         self._tracks: dict[tuple[int, int, str], list[_Track]] = {}
         self._writes: dict[tuple[int, int], Event | None] = {}
         self._arrow_ids = itertools.count(1)
 
     def write(self, writer: ends.End[Published]) -> Iterator[Event | None]:
-        pid, job = writer.pid, f"writes {writer.events[0].lane}"
+        pid, first = writer.pid, writer.events[0]
+        job = f"{first.writer} writes {first.lane}".lstrip()
         for frame in writer.events:
             track = self._track(pid, frame.thread, job, frame.asked_ns, frame.published_ns)
             args = {"seq": frame.seq, "epoch": hex(frame.epoch)}
@@ -84,7 +85,11 @@ class _Timeline:
         job = f"{name} reads {lane}"
         for frame, done_ns in ends.turns(reader):
             args: dict[str, object] = {"seq": frame.seq, "epoch": hex(frame.epoch)}
-            if released_ns := self._released_ns.get((pid, lane, name, frame.epoch, frame.seq)):
+            if frame.share:
+                args |= {"share": frame.share, "attempt": frame.attempt}
+            # A frame that is tried again may be released more than once.
+            releases = self._releases.get((pid, lane, name, frame.epoch, frame.seq), ())
+            if released_ns := min((ns for ns in releases if ns >= frame.taken_ns), default=0):
                 args["released_after_us"] = (released_ns - frame.taken_ns) / 1000
             # With no known end there is still a sliver, for the arrow to point at.
             end_ns = max(done_ns or 0, frame.taken_ns + _SHORTEST_NS)
