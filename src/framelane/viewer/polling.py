@@ -40,7 +40,8 @@ class StatsPoller:
         reports = {}
         for answer in self._inquirer.ask([self._address] if self._address else listed_addresses()):
             if (stats := answer.decode(WriterStats)) is not None:
-                reports[answer.name(stats.name)] = Report(answer.at, stats)
+                if self._address or not stats.is_collector:  # That has no frames to show.
+                    reports[answer.name(stats.name)] = Report(answer.at, stats)
             elif answer.is_silent:
                 reports[answer.address.name] = Report(time.monotonic(), None)
         return reports

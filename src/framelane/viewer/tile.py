@@ -44,7 +44,9 @@ class Tile:
             self._count(self._seq, time.monotonic())
         else:
             self._count(stats.frames if stats else 0, report.at)
-        if self._reader is not None:
+        if stats and stats.is_collector:  # It would refuse, and log, each attempt to join.
+            self._end("failed", "This address is a collector's, and only it can read the frames.")
+        elif self._reader is not None:
             # A failure stands until a frame is read, since it may come after joining.
             if self._is_attached() and self._ending and self._ending[0] != "failed":
                 self._ending = None
