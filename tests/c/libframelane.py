@@ -8,8 +8,8 @@ import numpy as np
 FOREVER, NOW = -1, -(2**63)
 SECOND = 10**9
 DEADLINE_NS = 20 * SECOND
-FIFO, LATEST = 0, 1
-RECONNECT, NO_WAIT, NO_COPY = 1, 2, 4
+FIFO, LATEST, RECENT = 0, 1, 2
+RECONNECT, NO_WAIT, NO_COPY, WRITABLE, COLLECT = 1, 2, 4, 8, 16
 CPU, CUDA = 1, 2
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 
@@ -59,6 +59,8 @@ class FrameInfo(c.Structure):
         ("meta", c.c_void_p),
         ("meta_size", c.c_size_t),
         ("array_count", c.c_size_t),
+        ("attempt", c.c_uint64),
+        ("writer", c.c_char_p),
     )
 
 
@@ -76,7 +78,10 @@ def _sized(*members):
 
 
 WriterOptions = _sized(
-    ("device", c.c_char_p, None), ("max_bytes", c.c_uint64, 0), ("group", c.c_char_p, None)
+    ("device", c.c_char_p, None),
+    ("max_bytes", c.c_uint64, 0),
+    ("group", c.c_char_p, None),
+    ("connect_as", c.c_char_p, None),
 )
 PublishOptions = _sized(
     ("meta", c.c_char_p, None),
@@ -93,12 +98,16 @@ ReaderOptions = _sized(
     ("connect_timeout_ns", c.c_int64, DEADLINE_NS),
     ("spin_ns", c.c_int64, -1),
     ("latency_us", c.c_int64, 0),
+    ("share", c.c_char_p, None),
+    ("writers", c.c_uint64, 0),
 )
 WriterStats = _sized(
-    *((name, c.c_uint64, 0) for name in ("epoch", "frames", "readers", "pool_bytes", "waited_ns"))
+    *((name, c.c_uint64, 0) for name in ("epoch", "frames", "readers", "pool_bytes", "waited_ns")),
+    *((name, c.c_uint64, 0) for name in ("undone", "retried", "given_up", "dropped")),
 )
 ReaderStats = _sized(
-    *((name, c.c_uint64, 0) for name in ("is_attached", "received", "dropped", "unread", "held"))
+    *((name, c.c_uint64, 0) for name in ("is_attached", "received", "dropped", "unread", "held")),
+    *((name, c.c_uint64, 0) for name in ("writers", "writers_ended", "writers_failed")),
 )
 LogHandler = c.CFUNCTYPE(None, c.c_char_p)
 
@@ -130,6 +139,7 @@ SIGNATURES = {
     "frame_array": [c.POINTER(Array), _P, _SIZE],
     "frame_find": [c.POINTER(Tensor), _P, c.c_char_p],
     "frame_is_valid": [c.c_int, _P],
+    "frame_done": [None, _P],
     "frame_retain": [None, _P],
     "frame_release": [None, _P, _P],
 }

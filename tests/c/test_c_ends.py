@@ -140,8 +140,9 @@ def test_a_group_is_given_the_socket(lib, lane_folder):
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": 2},
-        {"flags": 8},
+        {"mode": 3},
+        {"flags": 32},
+        {"writers": 2},
         {"depth": 0},
         {"depth": 2000},
         {"max_held": 1},

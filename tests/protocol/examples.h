@@ -13,10 +13,11 @@ inline Join example_join() {
   join.token = 0x1122334455667788;
   join.pid = 4321;
   join.latency_us = 250;
-  join.mode = Mode::kLatest;
+  join.mode = Mode::kFifo;
   join.depth = 5;
   join.max_held = 8;
   join.name.assign("détecteur");
+  join.share.assign("detect");
   return join;
 }
 
@@ -33,10 +34,12 @@ inline Status example_status() {
   writer.slots = 8;
   writer.waited_ns = 9;
   writer.gpu_ordinal = -1;
-  writer.reader_size = sizeof(ReaderStatus);
+  writer.is_collector = 1;
   writer.name.assign("cam");
   ReaderStatus& reader = status.readers.emplace_back();
   reader.join = example_join();
+  reader.join.mode = Mode::kRecent;
+  reader.join.share.assign("");
   reader.is_attached = 1;
   reader.received = 12;
   reader.dropped = 13;
@@ -45,6 +48,24 @@ inline Status example_status() {
   reader.behind_ns = 16;
   reader.latency_ns = 17;
   reader.stalled_ns = 18;
+  reader.owed = 19;
+  reader.writers = 20;
+  reader.writers_ended = 21;
+  reader.writers_failed = 22;
+  ShareStatus& share = status.shares.emplace_back();
+  share.members = 31;
+  share.waiting = 32;
+  share.owed = 33;
+  share.done = 34;
+  share.retried = 35;
+  share.given_up = 36;
+  share.dropped = 37;
+  share.name.assign("detect");
+  SenderStatus& sender = status.senders.emplace_back();
+  sender.pid = 41;
+  sender.frames = 42;
+  sender.unread = 43;
+  sender.name.assign("actor");
   return status;
 }
 
@@ -57,6 +78,9 @@ inline std::map<std::string, Message> example_messages() {
   block.id = 7;
   block.is_on_host = 1;
   block.size = 4096;
+  Introduction introduction{};
+  introduction.state = kFailed;
+  introduction.name.assign("actor");
   return {{"Join", example_join()},
           {"Welcome", welcome},
           {"Refusal", refusal_for(Error(ErrorKind::kAccessDenied, "not you"))},
@@ -67,7 +91,9 @@ inline std::map<std::string, Message> example_messages() {
           {"Inquiry", Inquiry{}},
           {"Sample", Sample{1.5, Sample::kHasInterval | Sample::kWithGpu}},
           {"Status", example_status()},
-          {"ServiceMessage", ServiceMessage{"hello"}}};
+          {"ServiceMessage", ServiceMessage{"hello"}},
+          {"Introduction", introduction},
+          {"Progress", Progress{}}};
 }
 
 inline std::shared_ptr<const Layout> example_layout() {

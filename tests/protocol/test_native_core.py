@@ -10,8 +10,8 @@ WRITER = "lane/writer.cpp"
 WRITER_STATE = "lane/writer_state.cpp"
 
 READ_MARKS = "reader->watch.for_each_mark([&](uint64_t seq) { marks_.push_back(seq); });\n"
-READ_CURSOR = """if (!refresh(*reader)) continue;
-    if (reader->watch.is_fifo()) below = std::min(below, reader->watch.cursor() + 1);
+READ_CURSOR = """if (reader->member || !refresh(*reader)) continue;
+    below = std::min(below, reader->watch.oldest_wanted(head));
     """
 MISSING_STEPS = {
     "horizon check": (Mutation(SLOTS, "!reclaimed && ", ""), "overwritten frame"),

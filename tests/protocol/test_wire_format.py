@@ -5,13 +5,26 @@ import struct
 import pytest
 from toolchain import Program, sources_in
 
-JOIN = struct.pack("<4Q4I264s", 0, 0x1122334455667788, 4321, 250, 1, 5, 8, 0, "détecteur".encode())
-WRITER_STATUS = struct.Struct("<8QqiI1024s")
-READER_STATUS = JOIN + struct.pack("<5Q3q", 1, 12, 13, 14, 15, 16, 17, 18)
+FIFO, LATEST, RECENT = 0, 1, 2
 
 
-def writer_status(reader_size):
-    return WRITER_STATUS.pack(1, 2, 3, 4, 5, 6, 7, 8, 9, -1, reader_size, b"cam")
+def join(mode, share=b""):
+    numbers = 0, 0x1122334455667788, 4321, 250, mode, 5, 8, 0
+    return struct.pack("<4Q4I264s128s", *numbers, "détecteur".encode(), share)
+
+
+JOIN = join(FIFO, b"detect")
+READER_STATUS = join(RECENT) + struct.pack("<5Q3q4Q", 1, *range(12, 23))
+SHARE_STATUS = struct.pack("<7Q128s", *range(31, 38), b"detect")
+SENDER_STATUS = struct.pack("<3Q264s", 41, 42, 43, b"actor")
+
+
+def status(count=1, padding=b""):
+    """With `count` entries of each kind, and `padding` at the end of each."""
+    reader, share, sender = (one + padding for one in (READER_STATUS, SHARE_STATUS, SENDER_STATUS))
+    counts = count, len(share), count, len(sender)
+    fixed = struct.pack("<8QqiI1024s4IQ", *range(1, 10), -1, len(reader), b"cam", *counts, 1)
+    return 9, fixed, count * reader + count * share + count * sender
 
 
 # The type, the struct, and what follows it.
@@ -25,8 +38,10 @@ MESSAGES = {
     "HeldBackBlocks": (6, bytes(8), b""),
     "Inquiry": (7, bytes(8), b""),
     "Sample": (8, struct.pack("<dQ", 1.5, 3), b""),
-    "Status": (9, writer_status(376), READER_STATUS),
+    "Status": status(),
     "ServiceMessage": (10, b"", b"hello"),
+    "Introduction": (11, struct.pack("<Q264s", 2, b"actor"), b""),
+    "Progress": (12, bytes(8), b""),
 }
 LAYOUT = b"".join(
     [
@@ -70,9 +85,14 @@ def test_a_longer_struct_of_a_later_release_is_accepted(wire, name):
     assert wire.check("decode", later) == packet(kind, fixed, rest)
 
 
-def test_longer_entries_for_readers_are_accepted(wire):
-    later = packet(9, writer_status(384), 2 * (READER_STATUS + b"\xff" * 8))
-    assert wire.check("decode", later) == packet(9, writer_status(376), 2 * READER_STATUS)
+def test_longer_entries_for_readers_shares_and_senders_are_accepted(wire):
+    assert wire.check("decode", packet(*status(2, b"\xff" * 8))) == packet(*status(2))
+
+
+@pytest.mark.parametrize("mode", [LATEST, RECENT])
+def test_a_member_of_a_share_that_would_skip_frames_is_refused(wire, mode):
+    wire.check("decode", packet(0, join(mode), b""))
+    assert "out of range" in wire.run("decode", packet(0, join(mode, b"detect"), b"")).stdout
 
 
 @pytest.mark.parametrize("name", [name for name in MESSAGES if MESSAGES[name][1]])
