@@ -109,6 +109,15 @@ bool fuzz_messages() {
   if (const auto* join = std::get_if<Join>(&message)) {
     require(join->max_held <= kMaxHeld && join->depth <= kMaxDepth && is_name(join->name.view()),
             "a Join is over the limits");
+    require(!join->has_share() || (join->is_fifo() && is_name(join->share.view())),
+            "a Join names an impossible share");
+  } else if (const auto* hello = std::get_if<Introduction>(&message)) {
+    require(hello->state <= kFailed && is_name(hello->name.view()), "an impossible Introduction");
+  } else if (const auto* status = std::get_if<Status>(&message)) {
+    for (const auto& share : status->shares) require(is_name(share.name.view()), "a garbled share");
+    for (const auto& sender : status->senders) {
+      require(is_name(sender.name.view()), "a garbled sender");
+    }
   } else if (const auto* drop = std::get_if<DropBlocks>(&message)) {
     require(drop->count <= std::size(drop->ids), "DropBlocks counts more ids than it has");
   } else if (const auto* refusal = std::get_if<Refusal>(&message)) {
@@ -265,6 +274,43 @@ bool fuzz_pages() {
   return lane.writer->status().readers.size() == 2;
 }
 
+// A member that takes and logs whatever it likes. Each frame must still be counted once.
+bool fuzz_outcomes() {
+  constexpr uint32_t kId = 100;
+  Lane lane;
+  CheckingReader sound(lane, 8);
+  const Descriptor control = shared_file(sizeof(Control)), file = shared_file(sizeof(MemberPage));
+  const Mapping mapping(file.get(), sizeof(MemberPage), 0, true);
+  MemberPage& page = *mapping.as<MemberPage>();
+  const Join join = example_join();
+  Writer::NewReader member{kId, join, file.get(), 0, Bell::create(), file.get(), nullptr, 0, true};
+  member.control_fd = control.get();
+  {
+    const LinkLock link;
+    lane.writer->add_reader(std::move(member));
+  }
+  const auto layout = layout_of(1 + below(2000));
+  for (uint64_t seq = 1; seq <= 8; ++seq) {
+    if (const Slot slot = lane.try_loan(*layout)) {
+      lane.publish(slot, *layout);
+      require(sound.take(), "a sound reader lost a frame");
+      sound.release_oldest();
+    }
+    store_release(page.page.cursor, seq);
+    page.log(seq, below(2));
+    if (below(8) == 0) scribble(&page.outcomes[seq - 1], 8);
+    if (below(16) == 0) scribble(page.outcome_count);
+    if (below(16) == 0) scribble_on(page.page);
+    lane.writer->timed_out(0);
+  }
+  const bool was_kept = lane.writer->status().readers.size() == 2;
+  const LinkLock link;
+  lane.writer->remove_reader(kId);
+  const ShareStatus share = lane.writer->status().shares.at(0);
+  require(share.done + share.given_up + share.waiting == lane.frames, "a share miscounted");
+  return was_kept;
+}
+
 void scribble_on(Bar& bar) {
   Seat& seat = bar.seats[below(4) == 0 ? below(kSeats) : below(2)];
   switch (below(8)) {
@@ -292,10 +338,10 @@ bool fuzz_regions() {
   const RegionFile file(address, true);
   std::shared_ptr<Reader> readers[2];
   for (auto& reader : readers) {
-    ReaderOptions options{"fuzzed", below(2) ? Mode::kFifo : Mode::kLatest};
+    ReaderOptions options{"fuzzed", static_cast<Mode>(below(3))};
     options.reconnect = below(4) != 0;
     options.copy = below(2);
-    reader = open_reader(address, options);
+    reader = open_reader(address, options, caller);
   }
   const auto scribble_and_inspect = [&] {
     scribble_on(file.bar());
@@ -331,7 +377,8 @@ bool fuzz_regions() {
 int main(int, char** arguments) {
   const std::map<std::string, bool (*)()> targets{
       {"messages", fuzz_messages}, {"layouts", fuzz_layouts}, {"text", fuzz_text},
-      {"records", fuzz_records},   {"pages", fuzz_pages},     {"regions", fuzz_regions}};
+      {"records", fuzz_records},   {"pages", fuzz_pages},     {"regions", fuzz_regions},
+      {"outcomes", fuzz_outcomes}};
   const auto target = targets.at(arguments[1]);
   const uint64_t rounds = std::stoull(arguments[2]);
   const int64_t deadline = now_ns() + std::stod(arguments[3]) * kSecond;

@@ -16,6 +16,7 @@ ROUNDS = {
     "text": 20_000,
     "records": 1000,
     "pages": 300,
+    "outcomes": 300,
     "regions": 25,
 }
 
