@@ -369,13 +369,126 @@ void wait_and_interrupt() {
   }
 }
 
+// Two threads write. Two read one member, and others join the share, give frames back and leave.
+void split_work() {
+  constexpr uint64_t kFrames = 1500;
+  const auto open_member = [] {
+    fl_reader_options options = FL_READER_OPTIONS_INIT;
+    options.share = "work";
+    options.max_held = 16;
+    fl_reader* reader;
+    expect(fl_reader_open(address, &options, &reader));
+    return reader;
+  };
+  fl_writer* const writer = open_writer();
+  fl_reader *const steady = open_member(), *const recent = open_reader(FL_RECENT, FL_WRITABLE);
+  expect(fl_writer_wait_for_readers(writer, 2, kPatienceNs));
+  std::vector<std::atomic<int>> times_done(kFrames);
+  std::atomic<uint64_t> next_key{0}, done{0}, given_back{0};
+  {
+    Releaser releaser;
+    // Only a first attempt fails, so that no frame is given up.
+    const auto work_on = [&](fl_frame* frame) {
+      const uint64_t key = check(frame);
+      if (key % 7 == 0 && fl_frame_get_info(frame)->attempt == 1) {
+        ++given_back;
+      } else {
+        ++times_done.at(key);
+        fl_frame_done(frame);
+        ++done;
+      }
+      releaser.push(frame);
+    };
+    const auto work = [&] {
+      while (fl_frame* const frame = read_frame(steady)) work_on(frame);
+    };
+    const auto visit = [&] {
+      while (done < kFrames) {
+        fl_reader* const reader = open_member();
+        fl_frame* frame;
+        for (int i = 0; i < 10 && fl_reader_read(reader, 1'000'000, &frame) == FL_OK; ++i) {
+          fl_frame_retain(frame);
+          work_on(frame);
+          check_and_release(frame);
+        }
+        fl_reader_close(reader);
+      }
+    };
+    const auto read_recent = [&] {
+      while (fl_frame* const frame = read_frame(recent)) check_and_release(frame);
+    };
+    const auto write = [&] {
+      for (uint64_t key; (key = next_key++) < kFrames;) expect(write_frame(writer, key));
+    };
+    Threads readers, until_done;
+    readers.start(work, 2);
+    readers.start(read_recent);
+    until_done.start(visit, 2);
+    until_done.start(write, 2);
+    until_done.join();
+    fl_writer_stats stats = FL_WRITER_STATS_INIT;
+    expect(fl_writer_get_stats(writer, &stats));
+    require(stats.undone + stats.given_up + stats.dropped == 0, "work is left");
+    require(stats.retried == given_back, "a frame was retried without a failure");
+    fl_writer_close(writer);
+  }
+  for (const auto& times : times_done) require(times == 1, "a frame was lost or done twice");
+  fl_reader_close(steady);
+  fl_reader_close(recent);
+}
+
+// Writers come and go on three threads, and two threads read their collector.
+void collect() {
+  constexpr uint64_t kWriters = 18, kFramesEach = 50;
+  fl_reader_options options = FL_READER_OPTIONS_INIT;
+  options.flags = FL_COLLECT;
+  options.writers = kWriters;
+  options.max_held = 16;
+  fl_reader* collector;
+  expect(fl_reader_open(address, &options, &collector));
+  std::vector<std::atomic<int>> times_read(kWriters * kFramesEach);
+  std::atomic<uint64_t> next_writer{0};
+  {
+    Releaser releaser;
+    const auto read = [&] {
+      for (; fl_frame* const frame = read_frame(collector); stats_of(collector)) {
+        const fl_frame_info& info = *fl_frame_get_info(frame);
+        const uint64_t key = check(frame);
+        require(key == std::stoull(info.writer) * kFramesEach + info.seq - 1, "wrong writer");
+        ++times_read.at(key);
+        releaser.push(frame);
+      }
+    };
+    const auto write = [&] {
+      for (uint64_t index; (index = next_writer++) < kWriters;) {
+        const std::string name = std::to_string(index);
+        fl_writer_options sender = FL_WRITER_OPTIONS_INIT;
+        sender.connect_as = name.c_str();
+        fl_writer* writer;
+        expect(fl_writer_open(address, &sender, &writer));
+        for (uint64_t i = 0; i < kFramesEach; ++i) {
+          expect(write_frame(writer, index * kFramesEach + i));
+        }
+        fl_writer_close(writer);
+      }
+    };
+    Threads threads;
+    threads.start(read, 2);
+    threads.start(write, 3);
+  }
+  for (const auto& times : times_read) require(times == 1, "a frame was lost or repeated");
+  const fl_reader_stats stats = stats_of(collector);
+  require(stats.writers_ended == kWriters && stats.writers_failed == 0, "miscounted writers");
+  fl_reader_close(collector);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)()> scenarios{{"share_ends", share_ends},
-                                                    {"come_and_go", come_and_go},
-                                                    {"restart", restart},
-                                                    {"wait_and_interrupt", wait_and_interrupt}};
+  const std::map<std::string, void (*)()> scenarios{
+      {"share_ends", share_ends}, {"come_and_go", come_and_go},
+      {"restart", restart},       {"wait_and_interrupt", wait_and_interrupt},
+      {"split_work", split_work}, {"collect", collect}};
   address = arguments[2];
   setenv("FRAMELANE_SILENCE_S", "60", true);  // A busy machine must not cause an eviction.
   fl_set_log_handler([](const char* line) { require(false, line); });

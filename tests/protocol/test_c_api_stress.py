@@ -25,3 +25,9 @@ def address(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("scenario", ["share_ends", "come_and_go", "restart", "wait_and_interrupt"])
 def test_threads_get_whole_frames_with_no_race_or_leak(stress, address, scenario):
     stress.check(scenario, address)
+
+
+@pytest.mark.parametrize("address", ["socket"], indirect=True)
+@pytest.mark.parametrize("scenario", ["split_work", "collect"])
+def test_shares_and_collectors_lose_no_frame_and_have_no_race_or_leak(stress, address, scenario):
+    stress.check(scenario, address)
