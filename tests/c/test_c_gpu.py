@@ -5,7 +5,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from libframelane import CUDA, DEADLINE_NS, CError
+from libframelane import COLLECT, CUDA, DEADLINE_NS, NO_WAIT, WRITABLE, CError
 from support.gpu import occupy
 from support.peers import have_written, start_writer
 from support.processes import DEADLINE_S
@@ -222,3 +222,29 @@ def test_a_strided_gpu_array_is_refused_and_the_lane_goes_on(lib, ends, cupy):
         lib.write(writer, source.T)
     assert lib.write(writer, source) == 1
     assert next_copy(reader).sum() == 24
+
+
+@pytest.mark.parametrize("flags", [0, COLLECT], ids=["copied", "collected"])
+def test_a_kernel_may_edit_a_writable_frame(lib, cupy, flags):
+    reader = lib.reader(flags=WRITABLE | NO_WAIT | flags)
+    with fl.Writer("cam", device="cuda", connect=bool(flags)) as writer:
+        writer.wait_for_readers(1, timeout=DEADLINE_S)
+        for value in range(WARM_UP):
+            writer.write(cupy.full(SHAPE, value, np.int32))
+            frame = lib.read(reader)
+            image = as_cupy(cupy, lib.frame_find(frame, None).contents, np.int32)
+            image += 100
+            assert (image == value + 100).all()
+            lib.frame_release(frame, None)
+
+
+def test_editing_a_writable_frame_leaves_other_readers_alone(lib, cupy):
+    with fl.Writer("cam", device="cuda") as writer, fl.Reader("cam") as other:
+        reader = lib.reader(flags=WRITABLE)
+        writer.write(cupy.ones(SHAPE, np.int32))
+        frame = lib.read(reader)
+        as_cupy(cupy, lib.frame_find(frame, None).contents, np.int32).fill(7)
+        cupy.cuda.Device().synchronize()
+        lib.frame_release(frame, None)
+        with other.read(DEADLINE_S) as untouched:
+            assert (cupy.from_dlpack(untouched) == 1).all()
