@@ -10,7 +10,16 @@ import struct
 from typing import NamedTuple
 
 from peers import messages
-from peers.messages import AddBlock, Join, Refusal, Welcome, decode, encode, layout_bytes
+from peers.messages import (
+    AddBlock,
+    Introduction,
+    Join,
+    Refusal,
+    Welcome,
+    decode,
+    encode,
+    layout_bytes,
+)
 from support.processes import eventually
 from support.resources import descriptors, mapped_bytes
 from support.seals import anonymous_file, forbid_shrinking
@@ -28,6 +37,7 @@ MAGIC, VERSION, CAPPED, STATE, WRITER_NAP, HEAD, HORIZON, RING = 0, 8, 24, 32, 1
 READER_NAP, CURSOR, RECEIVED, MARKS = 0, 128, 136, 144
 RECORD_SIZE, INLINE_NOTES, RING_SIZE = 256, 192, 2048
 CONTROL_SIZE, PAGE_SIZE = 896 + RING_SIZE * RECORD_SIZE, 8448
+OUTCOME_COUNT, OUTCOMES = PAGE_SIZE, PAGE_SIZE + 8  # Of a MemberPage, in shares.h.
 
 
 def store(memory, offset, value):
@@ -100,9 +110,10 @@ class FaultyReader(Peer):
 
     def join(self, **changes):
         self.send(JOIN._replace(token=next(_tokens), **changes), [self.new_epoll()])
-        welcome, (self.control_fd, self.page_fd, self.bell_fd) = self.receive()
+        welcome, fds = self.receive()
+        self.control_fd, self.page_fd, self.bell_fd = fds[:3]
         assert isinstance(welcome, Welcome)
-        self.page = self.enter_context(mmap.mmap(self.page_fd, PAGE_SIZE))
+        self.page = self.enter_context(mmap.mmap(self.page_fd, 0))
         return self
 
 
@@ -131,11 +142,7 @@ class Record(NamedTuple):
 class FaultyWriter(Peer):
     def __init__(self, lane="cam"):
         super().__init__()
-        path = parse_address(lane).path
-        self._listener = self.new_socket()
-        self._listener.bind(os.fspath(path))
-        self.callback(path.unlink)
-        self._listener.listen()
+        self._open_socket(parse_address(lane).path)
         self.control_fd = self.new_file(CONTROL_SIZE)
         self.page_fd = self.new_file(PAGE_SIZE)
         self.bell_fd = self.own(os.eventfd(0, os.EFD_NONBLOCK))
@@ -143,6 +150,12 @@ class FaultyWriter(Peer):
         self.control[MAGIC : MAGIC + 8] = b"FRAMLANE"
         store(self.control, VERSION, messages.VERSION)
         self.seq = 0
+
+    def _open_socket(self, path):
+        self._listener = self.new_socket()
+        self._listener.bind(os.fspath(path))
+        self.callback(path.unlink)
+        self._listener.listen()
 
     @property
     def shared_fds(self):
@@ -174,3 +187,15 @@ class FaultyWriter(Peer):
         self.control[at : at + len(packed)] = packed
         store(self.control, at, self.seq)
         store(self.control, HEAD, self.seq)
+
+
+class FaultySender(FaultyWriter):
+    """A writer that connects to a collector."""
+
+    def _open_socket(self, path):
+        self.socket = self.new_socket()
+        self.socket.connect(os.fspath(path))
+
+    def accept(self):
+        self.send(Introduction())
+        return self.receive()[0]

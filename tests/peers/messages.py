@@ -71,7 +71,15 @@ class Inquiry(NamedTuple):
     reserved: int = 0
 
 
-# In the order of their type numbers.
+class Introduction(NamedTuple):
+    state: int = 0
+    name: bytes = b"faulty"
+
+
+class Progress(NamedTuple):
+    reserved: int = 0
+
+
 _FORMATS = {
     Join: "<4Q4I264s128s",
     Welcome: "<2Q2I16s",
@@ -81,7 +89,10 @@ _FORMATS = {
     GotBlocks: "<Q",
     HeldBackBlocks: "<Q",
     Inquiry: "<Q",
+    Introduction: "<Q264s",
+    Progress: "<Q",
 }
+_TYPES = dict(zip(_FORMATS, [*range(8), 11, 12], strict=True))
 
 
 def packet_of(kind, fixed, rest=b"", *, versions=(VERSION, VERSION)):
@@ -99,14 +110,14 @@ def encode(message, *, padding=b"", **header):
     if isinstance(message, msgspec.Struct):
         return service_packet(message)
     fixed = struct.pack(_FORMATS[type(message)], *message) + padding
-    return packet_of(list(_FORMATS).index(type(message)), fixed, **header)
+    return packet_of(_TYPES[type(message)], fixed, **header)
 
 
 def decode(packet):
     *_, kind, size = _HEADER.unpack_from(packet)
     if kind == _SERVICE_TYPE:
         return wire.decode(packet[_HEADER.size + size :])
-    body = list(_FORMATS)[kind]
+    (body,) = (body for body in _TYPES if _TYPES[body] == kind)
     return body(*struct.unpack_from(_FORMATS[body], packet, _HEADER.size))
 
 

@@ -34,14 +34,14 @@ class SoundLane(contextlib.ExitStack):
     def reader_names(self):
         return [reader.name for reader in self.writer.stats().readers]
 
-    def assert_drops(self, faulty, reason=""):
+    def assert_drops(self, faulty, reason="", others=()):
         """It is told why, the log says so once, and frames still flow."""
         refusal = faulty.await_hang_up()
         assert refusal.kind == PROTOCOL_ERROR
         assert reason in refusal.reason
         (line,) = eventually(lambda: self.log_lines)
         assert re.match(f"WARNING .*dropped .*pid {os.getpid()}", line)
-        assert self.reader_names() == ["sound"]
+        assert self.reader_names() == ["sound", *others]
         self.carry()
 
     def _note(self, record):

@@ -49,6 +49,8 @@ IMPOSSIBLE_JOINS = [
     {"name": b""},
     {"name": b"\x1b[2J"},
     {"name": b"\xff"},
+    {"share": b"\xff"},
+    {"share": b"detect", "mode": LATEST},
     {"pid": (1 << 64) - 1},
 ]
 NEVER_FROM_A_READER = [
