@@ -1,0 +1,26 @@
+"""A collector's frames are its own, so the viewer leaves it alone."""
+
+import asyncio
+
+import pytest
+
+import framelane as fl
+from framelane.lane.address import parse_address
+from framelane.viewer.board import Board
+from framelane.viewer.polling import StatsPoller
+
+
+@pytest.mark.parametrize("address", [None, "sink"])
+def test_a_collector_is_never_joined(address, monkeypatch):
+    joined = []
+    monkeypatch.setattr("framelane.viewer.tile.open_reader", joined.append)
+    board, poller = Board(address), StatsPoller(address and parse_address(address))
+    with fl.Reader("sink", collect=True) as reader, fl.Writer("sink", connect=True) as writer:
+        writer.write(b"frame")
+        reader.read(20)
+        for _ in range(3):
+            update, _ = board.update({}, asyncio.run(poller.poll(0)))
+    poller.close()
+    board.close()
+    assert not joined
+    assert ["collector" in lane.problem for lane in update.lanes] == ([True] if address else [])
