@@ -1,8 +1,9 @@
 /* The slot protocol of native/protocol/slots.h and Writer, one shared access per step.
  *
  * test_models.py sets the bounds (FRAMES, RING, POOL, MARKS of 1 or 2, and DEPTH, which is 0 for a
- * latest reader), and may name one step to leave out (NO_...). A side that is stuck shows as an
- * invalid end state. Sleeping is taken to work here: wakeups.pml checks that.
+ * latest reader, or with a WINDOW for a recent one), and may name one step to leave out (NO_...).
+ * A side that is stuck shows as an invalid end state. Sleeping is taken to work here: wakeups.pml
+ * checks that.
  *
  * There is one reader. Readers never see each other, and a second only protects more frames. */
 
@@ -10,6 +11,10 @@
 #define READER 1
 #define SIDES 2
 #define is_fifo (DEPTH != 0)
+#ifndef WINDOW
+#define WINDOW 1
+#endif
+#define oldest_in_window(cursor, head) (head - cursor > WINDOW -> head - WINDOW + 1 : cursor + 1)
 
 /* The pool is capped at POOL slots, and replaces those that are retired. */
 #define SLOTS (POOL + MARKS)
@@ -95,7 +100,12 @@ inline read_page() {
   fi
 }
 
-#define is_queued (membership == joined && is_fifo && frame_in[s] > known_cursor)
+#ifdef NO_KEEPING_THE_WINDOW
+#define oldest_wanted head
+#else
+#define oldest_wanted (is_fifo -> known_cursor + 1 : oldest_in_window(known_cursor, head))
+#endif
+#define is_queued (membership == joined && frame_in[s] >= oldest_wanted)
 
 inline reclaim() {
   store_relaxed(WRITER, HORIZON, head);
@@ -161,7 +171,7 @@ inline commit() {
 inline add_reader() {
   d_step {
     membership == 0;
-    start = (is_fifo || head == 0 -> head : head - 1);
+    start = (is_fifo || WINDOW > 1 || head == 0 -> head : head - 1);
     known_cursor = start;
     membership = joined
   }

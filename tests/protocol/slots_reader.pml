@@ -15,8 +15,10 @@ inline recheck() {
 #ifndef NO_MARK_FENCE
   full_fence(READER);
 #endif
-#ifndef NO_HORIZON_CHECK
-  overtaken = memory[HORIZON] > seq;
+#if defined(NO_EXACT_HORIZON)
+  overtaken = memory[HORIZON] > seq + WINDOW;
+#elif !defined(NO_HORIZON_CHECK)
+  overtaken = memory[HORIZON] > seq + WINDOW - 1;
 #endif
 #if defined(NO_LAP_MARGIN)
   overtaken = overtaken || memory[HEAD] - seq >= RING;
@@ -39,14 +41,14 @@ inline accept() {
 }
 
 inline take() {
-  seq = (is_fifo -> cursor + 1 : memory[HEAD]);
+  seq = (is_fifo -> cursor + 1 : oldest_in_window(cursor, memory[HEAD]));
   mark_and_copy();
   if :: is_fifo :: else -> recheck() fi;
   if
   :: atomic {
        overtaken;
        /* Each retry is owed to a newer frame, so a reader cannot spin on a dead writer. */
-       forbid(futile_retry, head <= seq && memory[HEAD] <= seq);
+       forbid(futile_retry, head < seq + WINDOW && memory[HEAD] < seq + WINDOW);
        store_release(READER, MARK(free_mark), 0)
      }
   :: atomic {

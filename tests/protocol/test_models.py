@@ -11,6 +11,11 @@ MODELS = {
     "fifo, two slots": ("slots.pml", "FRAMES=4 RING=2 POOL=2 MARKS=2 DEPTH=1"),
     "latest, two slots": ("slots.pml", "FRAMES=3 RING=3 POOL=2 MARKS=2 DEPTH=0"),
     "latest, lapped": ("slots.pml", "FRAMES=3 RING=2 POOL=3 MARKS=1 DEPTH=0"),
+    "recent": ("slots.pml", "FRAMES=4 RING=4 POOL=3 MARKS=1 DEPTH=0 WINDOW=2"),
+    "share, failing": ("shares.pml", "FRAMES=1 POOL=1 DEPTH=1 GIVE_BACKS=3 DEATHS=2"),
+    "share, idle writer": ("shares.pml", "FRAMES=2 POOL=2 DEPTH=1 GIVE_BACKS=0 DEATHS=1"),
+    "share, one slot": ("shares.pml", "FRAMES=2 POOL=1 DEPTH=1 GIVE_BACKS=1 DEATHS=1"),
+    "share, closing": ("shares.pml", "FRAMES=1 POOL=1 DEPTH=1 GIVE_BACKS=1 DEATHS=2 CLOSING"),
     "sleep": ("wakeups.pml", "FRAMES=4 DEPTH=2"),
     "sleep, two threads": ("wakeups.pml", "FRAMES=2 DEPTH=1 GUEST"),
     "seat, evicted": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=3 FIFO=1"),
@@ -39,6 +44,22 @@ MISSING_STEPS = [
     ("fifo", "NO_RETIRING", "overwritten"),
     ("fifo", "NO_END_BEFORE_QUEUE", "missed_frame"),
     ("fifo", "NO_REMOVAL", STUCK),
+    ("recent", "NO_KEEPING_THE_WINDOW", "overwritten"),
+    ("recent", "NO_HORIZON_CHECK", "overwritten"),
+    ("recent", "NO_EXACT_HORIZON", "overwritten"),
+    ("share, failing", "NO_ATTEMPT_LIMIT", "wrong_attempt"),
+    ("share, failing", "NO_LAST_CURSOR", "wrong_attempt"),
+    ("share, failing", "NO_LAST_OUTCOMES", "done_twice|wrong_attempt"),
+    ("share, failing", "NO_DEALING_AGAIN", "lost"),
+    ("share, failing", "NO_LOG_RELEASE", "nonsense_log"),
+    ("share, failing", "NO_REPORT_OF_GIVING_BACK", "stuck"),
+    ("share, idle writer", "NO_ASKING_FOR_REPORTS", "stuck"),
+    ("share, idle writer", "NO_LOOK_AFTER_ASKING", "stuck"),
+    ("share, one slot", "NO_MARK_CHECK", "overwritten"),
+    ("share, one slot", "NO_RETIRING", "overwritten"),
+    ("share, closing", "NO_REPORT_FENCE", "stuck"),
+    ("share, closing", "NO_REPORTS_AFTER_CLOSING", "stuck"),
+    ("share, closing", "NO_STAYING_FOR_OTHERS", "lost"),
     ("sleep", "NO_ARM_FENCE", STUCK),
     ("sleep", "NO_COMMIT_FENCE", STUCK),
     ("sleep", "NO_ADVANCE_FENCE", STUCK),
@@ -102,3 +123,9 @@ def test_the_search_exposes_a_missing_step(model, switch, violation, tmp_path):
 def test_the_search_reaches_the_last_frame_under_the_last_grant(model, tmp_path):
     report = search(tmp_path, model, "SHOW_A_READ")
     assert re.search("^pan:1: .*was_read", report, re.MULTILINE), report
+
+
+@pytest.mark.slow
+def test_the_search_reaches_a_frame_that_is_given_up(tmp_path):
+    report = search(tmp_path, "share, failing", "SHOW_GIVING_UP")
+    assert re.search("^pan:1: .*was_given_up", report, re.MULTILINE), report
