@@ -7,8 +7,7 @@
 // The life of frame `seq`:
 //   committed   its record is in ring[seq % kRingSize], and head >= seq
 //   protected   while it is the newest, a FIFO reader's cursor is below it, a recent reader's is
-//   and
-//               it lies in that reader's window, or a mark names it
+//               and it lies in that reader's window, or a mark names it
 //   reclaimed   the writer raised the horizon above it, fenced, and then found it unprotected
 #pragma once
 

@@ -16,6 +16,10 @@ MODELS = {
     "share, idle writer": ("shares.pml", "FRAMES=2 POOL=2 DEPTH=1 GIVE_BACKS=0 DEATHS=1"),
     "share, one slot": ("shares.pml", "FRAMES=2 POOL=1 DEPTH=1 GIVE_BACKS=1 DEATHS=1"),
     "share, closing": ("shares.pml", "FRAMES=1 POOL=1 DEPTH=1 GIVE_BACKS=1 DEATHS=2 CLOSING"),
+    "share, closing with work": (
+        "shares.pml",
+        "FRAMES=2 POOL=2 DEPTH=1 GIVE_BACKS=0 DEATHS=1 CLOSING",
+    ),
     "sleep": ("wakeups.pml", "FRAMES=4 DEPTH=2"),
     "sleep, two threads": ("wakeups.pml", "FRAMES=2 DEPTH=1 GUEST"),
     "seat, evicted": ("seats.pml", "WRITERS=1 GRANTS=2 TOKENS=2 FRAMES=3 FIFO=1"),
