@@ -34,6 +34,11 @@ bool Reader::next(Frame& frame, Wait& wait) {
     }
     // The reader stays open, so that it can still finish those frames.
     if (step == Step::kOnlyOwes) throw end_of_stream();
+    if (step == Step::kOwesTooMany) {
+      if (wait.caller.collect_garbage(collections++)) continue;
+      throw Error(ErrorKind::kLimitExceeded, title(), " has ", max_owed(join.depth, join.max_held),
+                  " unfinished frames. Call frame.done(), or raise max_held.");
+    }
     if (step == Step::kHoldsTooMany) {
       if (wait.caller.collect_garbage(collections++)) continue;
       throw Error(ErrorKind::kLimitExceeded, "reader \"", options.name, "\" already holds ",
@@ -105,6 +110,9 @@ inline Reader::Step Reader::choose(size_t& index) const {
     if (connection.has_frame()) return index = place, Step::kMarked;
     if (owes && !options.reconnect) return index = place, Step::kOnlyOwes;
     if (has_ended && !owes) return index = place, Step::kDrained;
+    if (!owes && connection.duties_ >= max_owed(join.depth, join.max_held)) {
+      return index = place, Step::kOwesTooMany;
+    }
   }
   return Step::kIdle;
 }
@@ -262,14 +270,15 @@ void Duty::settle(bool is_done) noexcept {
   Reader& reader = *connection_->reader_;
   const uint64_t seq = seq_.exchange(0);
   if (seq == 0 || reader.birth_.inherited()) return;
+  bool was_at_limit;
   {
     std::lock_guard lock(reader.lock_);
     if (connection_->is_detached_) return;
     connection_->page_.as<MemberPage>()->log(seq, is_done);
-    --connection_->duties_;
+    was_at_limit = connection_->duties_-- >= max_owed(reader.join.depth, reader.join.max_held);
   }
   connection_->tell_writer(!is_done);
-  if (connection_->is_lane_closed()) reader.wake();
+  if (was_at_limit || connection_->is_lane_closed()) reader.wake();
 }
 
 void Reader::skip_spoiled(Frame& frame) {
@@ -332,7 +341,7 @@ bool Reader::is_ready(Watched* watched) {
         Connection* const first = connections_[index].get();
         has_ended = step == Step::kDrained;
         has_frame = step == Step::kMarked;
-        if (step == Step::kOnlyOwes) return true;
+        if (step == Step::kOnlyOwes || step == Step::kOwesTooMany) return true;
         if (step == Step::kIdle && !watched) return false;
         seen.is_stalled = has_frame && first->side_.free_mark() == ReaderSide::kNoMark &&
                           taken_ - released_ < first->side_.max_held();

@@ -308,10 +308,9 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   void lose(Connection& connection);
   // Its writer has broken the protocol. That ends the reader, unless it is a collector.
   void reject(Connection& connection, const Error& error);
-  // For a collector. `failure` follows the writer's name in a sentence.
-  void count_ended_writer(std::string_view name, const std::optional<std::string>& failure);
   size_t connection_count() const { return connections_.size(); }
   bool has_live_connection() const;
+  bool has_ended_connection() const;
   // The first ending stays, until the reader is closed.
   void end(const Error& error);
   // The same, with the lane's name in front.
@@ -326,7 +325,16 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   friend class Duty;
   friend class Hold;
 
-  enum class Step { kMarked, kRetry, kIdle, kStalled, kHoldsTooMany, kDrained, kOnlyOwes };
+  enum class Step {
+    kMarked,
+    kRetry,
+    kIdle,
+    kStalled,
+    kHoldsTooMany,
+    kDrained,
+    kOnlyOwes,
+    kOwesTooMany
+  };
 
   Reader(std::string lane, const ReaderOptions& options);
 
@@ -340,6 +348,9 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   void skip_spoiled(Frame& frame);
   void finish(Connection& connection);
   void forget(Connection& connection);
+  // For a collector. `failure` follows the writer's name in a sentence.
+  void count_ended_writer(std::string_view name, const std::optional<std::string>& failure);
+  void count_abandoned();
   std::string title() const;
   Error end_of_stream() const;
 

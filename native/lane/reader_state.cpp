@@ -219,6 +219,21 @@ void Reader::forget(Connection& connection) {
   waiter_.nudge();
 }
 
+// A living writer keeps its unread frames for the next collector, and one that has gone cannot.
+void Reader::count_abandoned() {
+  uint64_t lost = 0;
+  for (const auto& connection : connections_)
+    lost += connection->has_ended() ? connection->unread() : 0;
+  dropped_before_ += lost;
+  if (lost > 0)
+    log_warning(concat(title(), " closed with ", lost, " unread frames of writers that had ended"));
+}
+
+bool Reader::has_ended_connection() const {
+  return std::any_of(connections_.begin(), connections_.end(),
+                     [](const auto& connection) { return connection->has_ended(); });
+}
+
 void Reader::end(const Error& error) {
   const auto keep_alive = shared_from_this();
   {
@@ -227,6 +242,7 @@ void Reader::end(const Error& error) {
     if (!had_ended || error.kind == ErrorKind::kClosed) ending_ = error;
     if (had_ended) return;
   }
+  if (options.collect && !birth_.inherited()) count_abandoned();
   while (!connections_.empty()) forget(*connections_.front());
   transport_->close();
   waiter_.close();

@@ -29,9 +29,9 @@ Member::Member(Share& share, const Parts& parts, uint64_t epoch, bool is_capped)
 }
 
 uint64_t Member::room() const {
-  const uint64_t unread = head() - watch_.cursor();
-  const uint64_t most = std::min(depth_ + max_held_, kMaxOwed);
-  return unread >= depth_ || owed() >= most ? 0 : std::min(depth_ - unread, most - owed());
+  const uint64_t unread = head() - watch_.cursor(), most = max_owed(depth_, max_held_);
+  if (lacks_blocks || unread >= depth_ || owed() >= most) return 0;
+  return std::min(depth_ - unread, most - owed());
 }
 
 Member& Shares::add(const Member::Parts& parts, uint64_t epoch) {
@@ -49,6 +49,7 @@ Member& Shares::add(const Member::Parts& parts, uint64_t epoch) {
     share->empty_since_ns = now_ns();
   }
   Member& member = share->members.emplace_back(*share, parts, epoch, pool_.max_bytes != 0);
+  if (share->members.size() == 1) share->allowance = 2 * share->waiting.size();
   share->is_active = true;
   share->has_overflowed = false;
   return member;
@@ -103,12 +104,12 @@ void Shares::retry(Member& member, Work work) {
   Share& share = member.share_;
   if (work.attempt == kMaxAttempts) {
     ++share.status.given_up;
-    warn(share, concat("gave up frame ", users_seq(work), " after ", kMaxAttempts, " attempts"));
+    warn(share, concat("gave up frame ", users_seq(work), " after ", kMaxAttempts,
+                       " attempts. Each member died, failed, or let go of it without done()."));
     return release(work);
   }
   ++share.status.retried;
-  ++work.attempt;
-  work.failed_by = member.id_;
+  work.failed_by[work.attempt++ - 1] = member.id_;
   wait(share, work);
 }
 
@@ -150,20 +151,35 @@ bool Shares::deal() {
 
 void Shares::deal(Share& share) {
   while (!share.waiting.empty()) {
-    const auto rank = [&](const Member& member) {
-      const bool has_failed_it = member.id_ == share.waiting.front().failed_by;
-      return std::tuple(has_failed_it, member.owed(), member.last_turn_);
-    };
-    Member* best = nullptr;
-    for (Member& member : share.members) {
-      // After closing nothing may stay here, since this process may soon be gone.
-      const bool can_take = is_closed_ ? member.owed() < kMaxOwed : member.room() > 0;
-      if (can_take && !member.has_ended_ && (!best || rank(member) < rank(*best))) best = &member;
-    }
-    if (!best) break;
-    give(*best, take_first(share));
+    Member* const member = choose_for(share, share.waiting.front());
+    if (!member) break;
+    give(*member, take_first(share));
+    share.allowance -= share.allowance > 0;
   }
+  if (share.waiting.empty()) share.allowance = 0;
   if (is_closed_) drop_all(share, "the writer has closed, and no member is left to take them");
+}
+
+// A member that fails at once always has room, so a retry waits for one that has not tried.
+Member* Shares::choose_for(Share& share, const Work& work) const {
+  const auto has_tried = [&](const Member& member) {
+    return std::count(work.failed_by.begin(), work.failed_by.end(), member.id_) > 0;
+  };
+  const auto can_take = [&](const Member& member) {
+    // After closing nothing may stay here, since this process may soon be gone.
+    if (is_closed_) return member.owed() < kMaxOwed;
+    if (work.attempt == 1 || member.lacks_blocks) return member.room() > 0;
+    return member.owed() < max_owed(member.depth_, member.max_held_);
+  };
+  const auto rank = [&](const Member& member) {
+    return std::tuple(has_tried(member), !can_take(member), member.lacks_blocks, member.owed(),
+                      member.last_turn_);
+  };
+  Member* best = nullptr;
+  for (Member& member : share.members) {
+    if (!member.has_ended_ && (!best || rank(member) < rank(*best))) best = &member;
+  }
+  return best && can_take(*best) ? best : nullptr;
 }
 
 void Shares::give(Member& member, const Work& work) {
@@ -221,7 +237,7 @@ const Member* Shares::find_full(uint64_t unfinished) const {
       room += member.room();
       if (!busiest || member.owed() > busiest->owed()) busiest = &member;
     }
-    if (busiest && room <= share.waiting.size() + unfinished) return busiest;
+    if (busiest && room + share.allowance / 2 <= share.waiting.size() + unfinished) return busiest;
   }
   return nullptr;
 }

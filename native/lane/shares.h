@@ -18,7 +18,7 @@ struct Work {
   Record record;
   Slot slot, notes;
   uint32_t attempt = 1;
-  uint32_t failed_by = 0;  // The id of the last member that tried.
+  std::array<uint32_t, kMaxAttempts - 1> failed_by{};  // The ids of those that have tried.
 };
 
 struct Share;
@@ -43,6 +43,8 @@ class Member {
   uint64_t owed() const { return owed_.size(); }
   // How many more it may be dealt.
   uint64_t room() const;
+
+  bool lacks_blocks = false;  // Then it is dealt nothing.
 
  private:
   friend class Shares;
@@ -75,6 +77,9 @@ struct Share {
   std::list<Member> members;
   std::deque<Work> waiting;
   uint64_t waiting_bytes = 0, turns = 0;
+  // What piled up with no member must not stop the writer when one joins. So many half frames may
+  // wait, and each that is dealt takes one off: the writer then gets half of the members' pace.
+  uint64_t allowance = 0;
   int64_t empty_since_ns = 0;
   bool is_active = true;  // If not, only its counts are left.
   bool wants_reports = false, has_overflowed = false;
@@ -120,6 +125,7 @@ class Shares {
 
  private:
   void deal(Share& share);
+  Member* choose_for(Share& share, const Work& work) const;
   void give(Member& member, const Work& work);
   void retry(Member& member, Work work);
   void wait(Share& share, const Work& work);

@@ -95,7 +95,8 @@ bool Writer::has_room() {
   }
   for (const auto& reader : readers_) {
     // The known cursor is enough until it says "full", which spares a cache miss a frame.
-    const auto is_full = [&] { return !reader->member && reader->watch.is_full(frames_); };
+    if (reader->member) continue;
+    const auto is_full = [&] { return reader->watch.is_full(frames_); };
     if (reader->lacks_blocks || (is_full() && refresh(*reader) && is_full())) {
       blame(reader.get());
       return false;

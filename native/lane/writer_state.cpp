@@ -129,6 +129,10 @@ void Writer::note_missing_blocks(uint32_t id, bool are_missing) {
   std::unique_lock lock(lock_);
   Reader* const reader = find_reader(id);
   if (!reader || std::exchange(reader->lacks_blocks, are_missing) == are_missing) return;
+  if (reader->member) {
+    reader->member->lacks_blocks = are_missing;
+    update_shares();
+  }
   lock.unlock();
   waiter_.nudge();
 }
@@ -376,7 +380,7 @@ Error Writer::timed_out(int64_t timeout_ns) {
   const uint64_t unfinished = now.writer.frames - std::min(committed(), now.writer.frames);
   bool awaits_gpu = unfinished >= kMaxUnfinished;
   std::string cause = list_readers(now, [&](const ReaderStatus& reader) {
-    if (reader.owed - reader.unread >= reader.join.max_held && reader.join.has_share()) {
+    if (reader.join.has_share() && reader.owed - reader.unread >= reader.join.max_held) {
       return concat("has read ", reader.owed - reader.unread, " frames of share \"",
                     reader.join.share.view(), "\" and called done() on none of them");
     }
@@ -389,7 +393,7 @@ Error Writer::timed_out(int64_t timeout_ns) {
   if (options.sender_name && now.readers.empty()) {
     cause = "no collector has answered. Open a Reader there with collect=True.";
   } else if (!cause.empty() && (options.sender_name || !now.shares.empty())) {
-    cause += ". Speed it up, or raise its depth.";
+    cause += ". Speed it up, or raise its depth or max_held.";
   } else if (!cause.empty()) {
     cause += ". Speed it up, raise its depth, or give it mode=\"latest\" or \"recent\".";
   } else if (awaits_gpu) {

@@ -9,6 +9,14 @@
 #include <system_error>
 
 namespace framelane {
+
+void allow_descriptors() {
+  constexpr rlim_t kWanted = 32768;
+  rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= kWanted) return;
+  limit.rlim_cur = std::min(kWanted, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 namespace {
 
 template <class Resource>

@@ -13,6 +13,10 @@
 
 namespace framelane {
 
+// Raises the soft limit on descriptors, for an end with many peers. Each takes up to a dozen, and
+// the usual limit is 1,024.
+void allow_descriptors();
+
 // A shortage is kLimitExceeded and names its limit. The rest is kSystem. `bytes` is what the call
 // asked for, or 0.
 Error system_error(int number, const char* call, uint64_t bytes = 0);

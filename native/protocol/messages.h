@@ -153,7 +153,7 @@ struct Status {
 
 // A writer's first message to a collector, which answers with a Join.
 struct Introduction {
-  uint64_t state;  // If not kOpen, it has ended before the two could meet, and says only that.
+  uint64_t state;  // If not kOpen, it has ended, and its Welcome follows with no Join.
   Text<4 * kMaxNameLength + 8> name;
 };
 

@@ -10,6 +10,7 @@
 // The `nap` of a member's Control is not 0 while the writer wants every step reported by socket.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "protocol/layout.h"
@@ -20,6 +21,11 @@ inline constexpr uint32_t kMaxShares = 64;
 inline constexpr uint32_t kMaxAttempts = 3;
 // So that neither its ring nor its log can overrun.
 inline constexpr uint32_t kMaxOwed = kRingSize - 1;
+
+// How many frames a member is dealt before it has to finish one.
+inline uint32_t max_owed(uint32_t depth, uint32_t max_held) {
+  return std::min(depth + max_held, kMaxOwed);
+}
 
 struct MemberPage {
   ReaderPage page;

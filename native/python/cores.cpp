@@ -133,6 +133,7 @@ void bind_writer_core(nb::module_& module) {
             self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
           },
           nb::arg(), nb::arg().none());
+  module.def("allow_descriptors", allow_descriptors);
   module.def("outlast_shares", [] {
     without_gil([] {
       const auto all = [] {

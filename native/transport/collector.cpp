@@ -22,7 +22,6 @@ class Collector : public ReaderTransport {
   }
 
   void close() override {
-    is_closed_ = true;
     for (Handshake& handshake : handshakes_) handshake.stop();
     acceptor_.reset();
   }
@@ -38,9 +37,11 @@ class Collector : public ReaderTransport {
     SenderStatus sender{};
     sender.pid = channel.peer().pid;
     sender.name = hello->name;
-    if (hello->state != kOpen) return note_early_end(sender, hello->state == kFailed);
     handshakes_.remove_if([](const Handshake& handshake) { return !handshake.is_running(); });
-    if (reader_.connection_count() + handshakes_.size() >= kMaxWriters) {
+    // One that has ended cannot try again, and keeps no more than its frames.
+    const size_t limit = hello->state == kOpen ? kMaxWriters : 4 * kMaxWriters;
+    if (reader_.connection_count() + handshakes_.size() >= limit) {
+      if (reader_.has_ended_connection()) return;  // Reading makes room, and it tries again.
       return channel.refuse(Error(ErrorKind::kLimitExceeded, "a collector has at most ",
                                   kMaxWriters, " writers at a time"));
     }
@@ -66,23 +67,10 @@ class Collector : public ReaderTransport {
     }
   }
 
-  // Later, so that writers whose last frames are on their way are known by then.
-  void note_early_end(const SenderStatus& sender, bool has_failed) {
-    call_later(0, [this, reader = reader_.shared_from_this(), sender, has_failed] {
-      for (Handshake& handshake : handshakes_) handshake.poll();
-      if (is_closed_) return;
-      reader->count_ended_writer(
-          sender.name.view(),
-          has_failed ? std::optional<std::string>("failed, or left with frames undelivered")
-                     : std::nullopt);
-    });
-  }
-
   Reader& reader_;
   std::optional<Acceptor> acceptor_;
   std::list<Handshake> handshakes_;
   std::list<std::weak_ptr<SocketConnection>> writers_;
-  bool is_closed_ = false;
 };
 
 }  // namespace
@@ -90,6 +78,7 @@ class Collector : public ReaderTransport {
 std::shared_ptr<Reader> open_collector(const Address& address, const ReaderOptions& options,
                                        Caller& caller) {
   const auto reader = Reader::create(address.name, options);
+  allow_descriptors();
   outlast_handover(caller, [&] { reader->start(std::make_unique<Collector>(*reader, address)); });
   return reader;
 }

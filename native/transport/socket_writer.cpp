@@ -165,8 +165,6 @@ class SocketWriter : public WriterTransport {
     if (!writer_.is_open()) throw writer_.ending();
   }
 
-  void before_clean_end(uint64_t) override { is_clean_end_ = true; }
-
   void await_only_reader(Channel channel) {
     only_reader_ = std::move(channel);
     only_watch_.start(only_reader_.fd(), [this] { hear_only_reader(); });
@@ -228,17 +226,24 @@ class SocketWriter : public WriterTransport {
     return hello;
   }
 
-  // A collector that waits for so many writers must count even one that it never met.
-  void take_leave() try {
+  // A collector that has not answered yet is handed the ended lane, which needs no reply from it.
+  void take_leave() {
+    try {
+      if (auto channel = Channel::connect(collector_path_);
+          channel && channel->send(introduction(kClosed))) {
+        admit(*channel, Join{0, 0, 0, 0, Mode::kFifo, kMaxDepth, 2, 0, {"collector"}, {}}, -1);
+      }
+    } catch (const Error&) {  // It would not have admitted us earlier either.
+    }
+    if (!attached_.empty()) return;
     const uint64_t lost = writer_.uncollected();
     if (lost > 0) {
       log_warning(concat("lane \"", writer_.name, "\" lost ", lost,
                          " frames: their collector left, and this writer closed before the next"));
+    } else if (last_id_ == 0) {
+      log_warning(concat("a writer of lane \"", writer_.name,
+                         "\" closed before there was a collector, which will not count it"));
     }
-    if (const auto channel = Channel::connect(collector_path_)) {
-      channel->send(introduction(is_clean_end_ && lost == 0 ? kClosed : kFailed));
-    }
-  } catch (const Error&) {  // Then it would not have admitted us either.
   }
 
   void greet(Channel& channel, Received& first) {
@@ -358,8 +363,9 @@ class SocketWriter : public WriterTransport {
       supply(reader, writer_.blocks());
     } catch (const HungUp&) {
       // The writer hangs up by itself on a reader whose page makes no sense.
-      remove(reader,
-             writer_.is_faulty(reader.id) ? "its shared page holds an impossible cursor" : "");
+      remove(reader, writer_.is_faulty(reader.id)
+                         ? "its shared page holds an impossible cursor or log"
+                         : "");
     } catch (const Error& error) {
       remove(reader, error.what());
     }
@@ -409,7 +415,6 @@ class SocketWriter : public WriterTransport {
   std::optional<Acceptor> acceptor_;
   std::optional<Connector> connector_;
   std::string collector_path_;
-  bool is_clean_end_ = false;
   Channel only_reader_;
   Watch only_watch_;
   std::map<uint32_t, Attached> attached_;

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import resource
 
 import numpy as np
 import pytest
@@ -119,6 +120,51 @@ def test_frames_that_no_collector_took_are_logged(caplog):
             write_next(writer)
         eventually(lambda: not writer.stats().readers)
     assert "lost 1 frames" in caplog.text
+
+
+def test_a_closing_writer_hands_its_frames_to_a_collector_that_it_has_not_met(spawn):
+    with sender() as writer:
+        with fl.Reader("sink", collect=True):
+            write_next(writer)
+        eventually(lambda: not writer.stats().readers)
+        paused = spawn(collect_all_of_one)
+        paused.receive()
+        paused.pause()
+    paused.resume()
+    assert paused.result() == [1]
+
+
+def collect_all_of_one(parent):
+    with fl.Reader("sink", collect=1) as reader:
+        parent.send()
+        return [checked_seq(frame) for frame in reader]
+
+
+def test_a_closing_collector_counts_the_frames_that_go_with_it(caplog):
+    with fl.Reader("sink", collect=True) as reader:
+        send(None, "gone", 2)
+        eventually(lambda: reader.stats().unread == 2)
+    assert reader.stats().dropped == 2
+    assert "2 unread frames of writers that had ended" in caplog.text
+
+
+def collect_from_many(parent):
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    with fl.Reader("sink", collect=300) as reader:
+        parent.receive()
+        return len([frame.seq for frame in reader])
+
+
+def test_writers_beyond_the_limit_wait_until_ended_ones_have_been_read(spawn):
+    collector = spawn(collect_from_many)
+    for _ in range(256):
+        send(None, "short", 2)
+    rest = in_thread(lambda: [send(None, "late", 2) for _ in range(44)])
+    assert is_blocked(rest)
+    collector.send()
+    assert collector.result() == 600
 
 
 def test_a_paused_writer_holds_up_no_other(spawn):

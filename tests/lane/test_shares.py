@@ -174,6 +174,52 @@ def test_a_member_that_never_calls_done_is_named():
             kept[-1].release()
         with pytest.raises(fl.Timeout, match=r"called done\(\) on none"):
             write_next(writer, SMALL, timeout=0)
+        with pytest.raises(fl.LimitExceeded, match=r"3 unfinished frames. Call frame.done"):
+            reader.read(20)
+        kept[0].done()
+        assert write_next(writer, SMALL) == reader.read(20).seq
+
+
+def test_a_member_that_fails_at_everything_costs_each_frame_one_attempt():
+    def fail_at_everything(reader):
+        with contextlib.suppress(fl.EndOfStream):
+            while True:
+                reader.read(20)
+
+    with fl.Writer("cam") as writer:
+        healthy, broken = member(depth=1), in_thread(fail_at_everything, member())
+        writing = in_thread(lambda: [write_next(writer, SMALL) for _ in range(100)])
+        assert is_blocked(writing)
+        for _ in range(100):
+            healthy.read(20).done()
+        assert (share_of(writer).done, share_of(writer).given_up) == (100, 0)
+    broken.result(20)
+
+
+def test_the_writer_goes_on_while_a_new_member_catches_up():
+    with fl.Writer("cam") as writer:
+        member().close()
+        eventually(lambda: share_of(writer).members == 0)
+        for _ in range(300):
+            write_next(writer, SMALL)
+        with member() as reader:
+            for _ in range(50):
+                reader.read(20).done()
+                reader.read(20).done()
+                write_next(writer, SMALL, timeout=5)
+            assert share_of(writer).waiting < 250
+
+
+def test_a_paused_member_that_cannot_be_sent_more_blocks_holds_up_nobody(spawn):
+    with fl.Writer("cam") as writer, member() as healthy:
+        started(spawn(work)).pause()
+        for _ in range(700):  # A reader that leaves with a frame in hand has its block replaced.
+            with fl.Reader("cam") as passer:
+                write_next(writer, timeout=5)
+                _kept = passer.read(20)
+            with contextlib.suppress(fl.Timeout):
+                healthy.read(0).done()
+        assert share_of(writer).done > 690
 
 
 def test_a_share_with_no_member_keeps_the_newest_frames_and_counts_the_rest(caplog):

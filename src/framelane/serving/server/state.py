@@ -4,12 +4,11 @@ import atexit
 import collections
 import os
 import queue
-import resource
 import threading
 
 import msgspec
 
-from framelane._native import Acceptor, Channel, Descriptor
+from framelane._native import Acceptor, Channel, Descriptor, allow_descriptors
 from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane.address import Address
 from framelane.serving import wire
@@ -21,7 +20,6 @@ from framelane.serving.server.worker import Task, Worker
 from framelane.serving.stats import ServerStats, Tally
 
 MAX_CLIENTS = 1024
-_DESCRIPTORS_WANTED = 32 * MAX_CLIENTS
 _PATIENCE_AT_EXIT_S = 5
 
 
@@ -66,7 +64,7 @@ class ServerState:
             self._threads.append(thread)
             if (failure := started.get()) is not None:
                 raise failure
-        _allow_descriptors()
+        allow_descriptors()
         acceptor = Acceptor.open(self.address, group, self._post_greeting)
         self.control.call(lambda: self._keep(acceptor))
 
@@ -197,13 +195,6 @@ class ServerState:
         for client in list(self._clients):
             client.close(failed=self.failure is not None)
         self._scheduler.readers.close()
-
-
-def _allow_descriptors() -> None:
-    """A client takes about a dozen, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < _DESCRIPTORS_WANTED:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(_DESCRIPTORS_WANTED, hard), hard))
 
 
 @atexit.register
