@@ -216,6 +216,7 @@ uint32_t Reader::locate(Frame& frame) {
   const auto* block = find(record.block);
   if (!block) return record.block;
   frame.hold.data = within(*block, record.offset, frame.size, connection.is_on_gpu_);
+  __builtin_prefetch(frame.hold.data);  // It comes from another core while the binding works.
   frame.hold.region = block->region;
   const uint64_t skipped = connection.side_.received() ? record.skipped - connection.skipped_ : 0;
   frame.seq = record.seq + record.skipped;

@@ -206,6 +206,7 @@ class ReaderSide {
     const uint64_t seq = cursor() + 1;
     store_release(page_->marks[mark], seq);
     copy_record(seq, known_layout, record);
+    __builtin_prefetch(control_->ring[(seq + 1) % kRingSize]);  // In a burst it is there already.
     return true;
   }
 
