@@ -1,5 +1,7 @@
 import http.server
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -117,3 +119,18 @@ def test_a_signal_ends_the_wait_for_a_stream(server, tmp_path):
         process.send_signal(signal.SIGTERM)
         process.wait(8)  # Before the silence ends it.
         assert finish(process) == (0, b"Published 0 frames.\n", [])
+
+
+def test_ffmpeg_may_still_log_once_python_has_ended():
+    """libc's exit handlers run after Python's, as a thread that is stuck in a stream may."""
+    program = """if True:
+        import ctypes, av.format
+        from framelane.sources.tls import reporting_refusals
+
+        unfinished = reporting_refusals("stream")
+        unfinished.__enter__()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(unfinished))
+        log = ctypes.CDLL(av.format.__file__).av_log
+        ctypes.CDLL(None).__cxa_atexit(log, None, None)
+    """
+    assert subprocess.run([sys.executable, "-c", program], timeout=DEADLINE_S).returncode == 0

@@ -5,8 +5,10 @@ the segments and keys of a playlist. Those check nothing in PyAV 18, and look on
 store in PyAV 19. No call sets them, so this edits them in the table of FFmpeg's TLS options.
 """
 
+import atexit
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import ssl
@@ -66,6 +68,7 @@ def reporting_refusals(name: str) -> Iterator[Callable[[], None]]:
             cause = _WRONG_HOST if "hostname" in refusals[0] else _UNTRUSTED
             raise VideoError(f'"{name}" cannot be read: {cause}') from None
 
+    _stop_logging_at_exit()
     level = av.logging.get_level()
     av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)
@@ -79,6 +82,14 @@ def reporting_refusals(name: str) -> Iterator[Callable[[], None]]:
             check()
     finally:
         av.logging.set_level(level)
+
+
+@functools.cache
+def _stop_logging_at_exit() -> None:
+    """A thread may still be inside FFmpeg then, and PyAV's logging would call a dead Python."""
+    import av.logging
+
+    atexit.register(av.logging.set_level, None)
 
 
 def _set_defaults(defaults: dict[bytes, int]) -> None:
