@@ -1,4 +1,4 @@
-// A frame's way through a writer. writer_state.cpp has its readers, statistics and ending.
+// A frame's way through a writer. writer_state.cpp and writer_ending.cpp have the rest.
 #include "lane/writer.h"
 
 #include <sys/socket.h>
