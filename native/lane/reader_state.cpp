@@ -26,10 +26,13 @@ Join join_for(const ReaderOptions& options) {
     throw Error(ErrorKind::kInvalid,
                 "shares and collectors lose no frame, so their mode is \"fifo\"");
   }
-  if (options.collect && (options.share || options.reconnect)) {
+  if (options.collect && options.share) {
     throw Error(ErrorKind::kInvalid,
-                "a collector is the only reader of its writers, and outlasts "
-                "them anyway. Leave out share and reconnect.");
+                "a collector is the only reader of its writers, and has no share");
+  }
+  if (options.collect.value_or(0) != 0 && options.reconnect) {
+    throw Error(ErrorKind::kInvalid,
+                "a collector cannot both end after so many writers and reconnect. Leave one out.");
   }
   if (options.collect) require_within("collect", *options.collect, 0, INT32_MAX);
   if (options.share) require_name(*options.share, "a share's name");

@@ -158,7 +158,7 @@ def test_a_collector_ends_with_the_cause_of_a_writer_that_failed(lib):
         {"share": b"detect", "mode": LATEST},
         {"share": b"detect", "flags": COLLECT},
         {"flags": COLLECT, "mode": RECENT},
-        {"flags": COLLECT | RECONNECT},
+        {"flags": COLLECT | RECONNECT, "writers": 2},
         {"flags": COLLECT, "writers": 2**64 - 1},
     ],
     ids=lambda options: repr(options)[:50],

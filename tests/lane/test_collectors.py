@@ -79,8 +79,9 @@ def test_what_a_killed_collector_had_not_read_goes_to_the_next(spawn, device):
             assert [checked_seq(reader.read(20)) for _ in range(4)] == [2, 3, 4, 5]
 
 
-def test_a_writers_death_is_counted_and_is_no_error(spawn):
-    with fl.Reader("sink", collect=True) as reader:
+@pytest.mark.parametrize("reconnect", [False, True])
+def test_a_writers_death_is_counted_and_is_no_error(spawn, reconnect):
+    with fl.Reader("sink", collect=True, reconnect=reconnect) as reader:
         child = spawn(send, "doomed", 2, hangs=True)
         child.receive()
         child.kill()
@@ -222,7 +223,7 @@ def test_ends_that_do_not_match_are_told_so():
     "open_end",
     [
         lambda: fl.Reader("sink", collect=0),
-        lambda: fl.Reader("sink", collect=True, reconnect=True),
+        lambda: fl.Reader("sink", collect=2, reconnect=True),
         lambda: fl.Reader("sink", collect=True, mode="latest"),
         lambda: fl.Writer("sink", name="a"),
         lambda: sender(""),
