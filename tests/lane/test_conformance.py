@@ -10,18 +10,6 @@ from support.processes import eventually
 import framelane as fl
 
 
-@pytest.fixture
-def writer(device):
-    with fl.Writer("cam", device=device) as writer:
-        yield writer
-
-
-@pytest.fixture
-def reader(writer):
-    with fl.Reader("cam") as reader:
-        yield reader
-
-
 def shape_of(seq):
     return (20 + seq * 37 % 300, 30 + seq * 11 % 200, 3)
 

@@ -13,18 +13,6 @@ SIZE = 1 << 18
 SIZES = [SIZE, 16]  # Small frames share a block.
 
 
-@pytest.fixture
-def writer(device):
-    with fl.Writer("cam", device=device) as writer:
-        yield writer
-
-
-@pytest.fixture
-def reader(writer):
-    with fl.Reader("cam") as reader:
-        yield reader
-
-
 host_only = pytest.mark.parametrize("device", ["cpu"])
 
 
