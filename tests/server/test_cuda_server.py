@@ -201,14 +201,15 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
         stack.enter_context(fl.Server("detect", lambda x: {k: x[k] + 1 for k in x}, **options))
         clients = [stack.enter_context(fl.Client("detect")) for _ in range(3)]
 
-        def call_in_turn(arrays, after_each=lambda: None):
+        def call_in_turn(arrays, between=lambda: None):
             futures = []
             for client, array in zip(clients, arrays, strict=False):
+                if futures:  # Not after the last, whose upload only begins with the batch.
+                    time.sleep(0.03)
+                    between()
                 futures.append(
                     client.submit({"small": array[:3].copy(), "whole": array}, copy=False)
                 )
-                time.sleep(0.03)
-                after_each()
             return [future.result(PATIENCE_S) for future in futures]
 
         rounds = [[9, 9, 9], [9, 9, 9], [9, 9], [9, 9], [9, 9, 9], [9, 5, 9], *[[1 << 16] * 3] * 2]
@@ -220,4 +221,4 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
 
         shared[:] = 0
         replies = call_in_turn([shared] * 3, lambda: np.add(shared, 1, out=shared))
-        assert [reply["whole"][-1] for reply in replies[:2]] == [1, 2]  # The last fills the batch.
+        assert [reply["whole"][-1] for reply in replies] == [1, 2, 3]
