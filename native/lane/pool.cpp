@@ -38,7 +38,7 @@ uint32_t Block::left() const { return std::count(is_left.begin(), is_left.end(),
 bool Pool::fits(const Block& block, uint64_t size, bool for_notes) const {
   if (block.for_notes != for_notes || size > block.largest) return false;
   if (size >= block.largest / 2 || block.largest <= 4096) return true;
-  return !for_notes && size > shared_block_size_ / 2 &&
+  return !for_notes && !separates_sizes_ && size > shared_block_size_ / 2 &&
          std::max(peak_, last_peak_) >= block.largest / 2;
 }
 
@@ -107,7 +107,8 @@ Block& Pool::add(const BlockPlan& plan, BlockMemory memory, uint64_t seq) {
 // A stream whose size varies gets slots of a few standard sizes, to reuse them.
 uint64_t Pool::with_slack(uint64_t size) {
   const bool varies = std::exchange(last_planned_size_, size).value_or(size) != size;
-  const uint64_t step = power_of_two_above(size) / (blocks_.size() < kManyBlocks ? 8 : 2);
+  const uint64_t steps = separates_sizes_ ? 4 : blocks_.size() < kManyBlocks ? 8 : 2;
+  const uint64_t step = power_of_two_above(size) / steps;
   return round_up(std::max<uint64_t>(size, 1), std::max(kSlotAlignment, varies ? step : 0));
 }
 
@@ -139,6 +140,7 @@ int64_t Pool::room() const {
 
 // Small blocks cost little to keep, and a stream of many sizes would evict them in turn.
 void Pool::retire_replaced(uint64_t size, bool for_notes, uint64_t seq) {
+  if (separates_sizes_) return;  // A larger slot replaces no smaller one.
   retire_if([&](const Block& block) {
     const bool is_outgrown = block.for_notes == for_notes && block.largest < size &&
                              block.region->size > std::max(kCheapBlockSize, shared_block_size_);
@@ -147,7 +149,8 @@ void Pool::retire_replaced(uint64_t size, bool for_notes, uint64_t seq) {
 }
 
 void Pool::tidy(uint64_t seq) {
-  const uint64_t lately = std::max(seq - seq_at_tidy_.front(), kRecentFrames);
+  const uint64_t lately =
+      std::max(seq - seq_at_tidy_.front(), separates_sizes_ ? kPeriodFrames : kRecentFrames);
   std::rotate(seq_at_tidy_.begin(), seq_at_tidy_.begin() + 1, seq_at_tidy_.end());
   seq_at_tidy_.back() = seq;
   retire_if([&](const Block& b) { return b.busy() == 0 && seq - b.last_used > lately; });

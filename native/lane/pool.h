@@ -60,8 +60,11 @@ using Blocks = std::vector<std::unique_ptr<Block>>;
 class Pool {
  public:
   // A `max_bytes` of 0 is no cap. Small frames share a block of `shared_block_size`.
-  Pool(uint64_t max_bytes, uint64_t shared_block_size)
-      : max_bytes(max_bytes), shared_block_size_(shared_block_size) {}
+  // With `separates_sizes`, each size of frame keeps slots of its own.
+  Pool(uint64_t max_bytes, uint64_t shared_block_size, bool separates_sizes)
+      : max_bytes(max_bytes),
+        shared_block_size_(shared_block_size),
+        separates_sizes_(separates_sizes) {}
 
   const Blocks& blocks() const { return blocks_; }
   uint64_t times_freed() const { return times_freed_; }
@@ -104,6 +107,7 @@ class Pool {
   void retire_if(Condition condition);
 
   const uint64_t shared_block_size_;
+  const bool separates_sizes_;
   Blocks blocks_;
   uint64_t times_freed_ = 0;
   std::optional<uint64_t> last_planned_size_;

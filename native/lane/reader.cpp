@@ -65,7 +65,8 @@ Reader::Step Reader::take(Frame& frame, Caller& caller) try {
     if (connection.is_detached_) return Step::kRetry;
     lacking = locate(frame);
   }
-  if (!connection.is_revocable() && (!options.writable || options.collect)) return Step::kMarked;
+  if (!connection.is_revocable() && (!options.writable || options.edits_in_place()))
+    return Step::kMarked;
   bool is_whole = false;
   const auto finish = [&] { is_whole = deliver(frame); };
   frame.size < (64 << 10) && !connection.is_on_gpu_ ? finish() : run_slowly(caller, finish);

@@ -38,7 +38,10 @@ struct ReaderOptions {
   std::optional<std::string> share{};
   // For a collector: after how many writers it ends, or 0 for never.
   std::optional<int64_t> collect{};
-  bool writable = false;  // Frames are copies, or for a collector mapped so.
+  bool writable = false;  // Frames are copies, unless they are edited in place.
+  bool is_private = false;
+
+  bool edits_in_place() const { return writable && (collect || is_private); }
 };
 
 // Keeps a frame's bytes mapped, and its slot from being reused.

@@ -437,8 +437,9 @@ std::optional<BlockMemory> WriterTransport::allocate(uint64_t size, bool for_not
     memory.file = create_memory_file(size, "frames");
     memory.region = std::make_shared<HostRegion>(memory.file.get(), size, 0, true,
                                                  for_notes ? Edits::kNone : Edits::kPrivate, true);
-    // A collector is the only reader, and may edit its frames in place.
-    if (!writer_.options.sender_name) forbid_new_writers(memory.file.get());
+    // A reader that is the only one may edit its frames in place.
+    const WriterOptions& options = writer_.options;
+    if (!options.sender_name && !options.gives_frames_away) forbid_new_writers(memory.file.get());
   }
   memory.id = ++last_block_id_;
   return memory;

@@ -29,6 +29,9 @@ struct WriterOptions {
   std::optional<gid_t> group;
   // For a writer that connects to a collector: what that calls it.
   std::optional<std::string> sender_name{};
+  // For a private lane whose reader edits frames in place, and keeps some for long. A small one
+  // that is kept must not take up a large one's slot.
+  bool gives_frames_away = false;
 };
 
 // How readers find a writer and get its memory. This base has anonymous memory and no readers.

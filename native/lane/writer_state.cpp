@@ -51,7 +51,8 @@ Writer::Writer(std::string name, const WriterOptions& options, uint64_t epoch, i
       epoch(epoch),
       control_(fd, sizeof(Control), offset, true, true),
       side_(control_.as<Control>(), epoch, options.max_bytes != 0),
-      pool_(options.max_bytes, options.gpu ? granularity(*options.gpu) : kSharedHostBlockSize) {}
+      pool_(options.max_bytes, options.gpu ? granularity(*options.gpu) : kSharedHostBlockSize,
+            options.gives_frames_away) {}
 
 void Writer::depend_on(const uint64_t* owner) {
   owner_ = owner;

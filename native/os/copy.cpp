@@ -165,4 +165,12 @@ void copy_frame(void* to, const void* from, size_t size) {
   threads > 1 ? Crew::instance().run(job, threads - 1) : job.work();
 }
 
+void copy_rows(void* to, const std::vector<uintptr_t>& rows, size_t size) {
+  if (size == 0) return;
+  const Copier copy = rows.size() * size >= streaming_threshold() ? copy_streaming : copy_cached;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    copy(static_cast<char*>(to) + i * size, reinterpret_cast<const char*>(rows[i]), size);
+  }
+}
+
 }  // namespace framelane

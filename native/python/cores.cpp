@@ -93,11 +93,14 @@ void bind_writer_core(nb::module_& module) {
   nb::class_<Writer>(module, "WriterCore")
       .def_static("open", open_any_writer)
       .def_static("open_fmvk", open_fmvk_writer)
-      .def_static("open_private",
-                  [](nb::handle address, Channel& channel, nb::handle on_change) {
-                    return open_private_writer(as_address(address).name, std::move(channel),
-                                               Callback(on_change));
-                  })
+      .def_static(
+          "open_private",
+          [](nb::handle address, Channel& channel, bool gives_frames_away, nb::handle on_change) {
+            WriterOptions options;
+            options.gives_frames_away = gives_frames_away;
+            return open_private_writer(as_address(address).name, std::move(channel), options,
+                                       Callback(on_change));
+          })
       .def_static("all_open", open_writers)
       .def_prop_ro("is_open", &Writer::is_open)
       .def_prop_ro("is_closed", &Writer::is_closed)

@@ -33,25 +33,23 @@ int enter_context(uintptr_t context) {
   return status;
 }
 
-// Queues copies of `size` bytes, then records `done`. Returns the driver's first failure.
+// Queues the copies, and returns the driver's first failure.
 // It keeps the GIL: handing that to another worker and back would take longer than these calls.
-int upload_rows(const std::vector<uint64_t>& to, const std::vector<uint64_t>& from, size_t size,
-                bool pinned, uintptr_t stream_handle, uintptr_t done) {
+int queue_uploads(const std::vector<uint64_t>& to, const std::vector<uint64_t>& from,
+                  std::vector<size_t> sizes, bool pinned, uintptr_t stream_handle) {
   auto* stream = reinterpret_cast<void*>(stream_handle);
-  const size_t count = std::min(to.size(), from.size());
-  int status = 0;
+  const size_t count = std::min({to.size(), from.size(), sizes.size()});
   if (pinned && count > 1 && driver().copy_batch) {
-    std::vector<size_t> sizes(count, size);
     CopyAttributes attributes;
     size_t first = 0;
-    status = driver().copy_batch(to.data(), from.data(), sizes.data(), count, &attributes, &first,
-                                 1, stream);
-  } else {
-    for (size_t i = 0; i < count && status == 0; ++i) {
-      status = driver().upload(to[i], reinterpret_cast<void*>(from[i]), size, stream);
-    }
+    return driver().copy_batch(to.data(), from.data(), sizes.data(), count, &attributes, &first, 1,
+                               stream);
   }
-  return status != 0 ? status : driver().record_event(reinterpret_cast<void*>(done), stream);
+  int status = 0;
+  for (size_t i = 0; i < count && status == 0; ++i) {
+    status = driver().upload(to[i], reinterpret_cast<void*>(from[i]), sizes[i], stream);
+  }
+  return status;
 }
 
 }  // namespace
@@ -93,7 +91,7 @@ void bind_gpu(nb::module_& module) {
   module.def("wait_for_context", [](uintptr_t context) {
     without_gil([&] { drain({{reinterpret_cast<void*>(context), nullptr}}); });
   });
-  module.def("upload_rows", upload_rows);
+  module.def("queue_uploads", queue_uploads);
   module.def("leave_the_driver", [] { without_gil(leave_the_driver); });
   // Lets tests take the path of a driver from before CUDA 12.5.
   module.def("forget_context_events", [] {

@@ -209,13 +209,15 @@ void bind_lease(nb::module_& module) {
   module.def("add_consumer", [](nb::handle lease, uintptr_t stream) {
     add_consumer(as_lease(lease), as_pointer(stream));
   });
-  module.def("add_unknown_user", [](nb::handle lease) {
-    gpu_use(as_lease(lease)).add_unknown(as_lease(lease).context);
+  module.def("add_unknown_user", [](nb::handle lease, uintptr_t context) {
+    gpu_use(as_lease(lease)).add_unknown(as_pointer(context));
   });
   // 0 stands for the whole context.
   module.def("order_streams", [](uintptr_t context, uintptr_t earlier, uintptr_t later) {
-    const GpuStream whole{as_pointer(context), nullptr};
-    order_or_wait({stream_at(context, earlier)}, {later ? stream_at(context, later) : whole});
+    const auto work = [&](uintptr_t handle) {
+      return GpuWork{handle ? stream_at(context, handle) : GpuStream{as_pointer(context), nullptr}};
+    };
+    order_or_wait(work(earlier), work(later));
   });
 }
 

@@ -126,6 +126,9 @@ void bind_memory(nb::module_& module) {
   module.def("system_error",
              [](int number) { return exception_for(system_error(number, "a call")); });
   module.def("copy", copy);
+  module.def("copy_rows", [](uintptr_t to, const std::vector<uintptr_t>& rows, size_t size) {
+    without_gil([&] { copy_rows(as_bytes(to), rows, size); });
+  });
   module.def("load_word", load_word);
   module.def("store_word", store_word);
 }

@@ -126,7 +126,7 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
     object->lease = Py_NewRef(keep_lease.ptr());
     const bool moves =
         reader.has_target && (lease->region->gpu != reader.target || reader.always_moves);
-    nb::object result = moves ? call_hook(self, "_move", original) : original;
+    nb::object result = moves ? call_hook(self, "_move", original, nb::handle(stream)) : original;
     if (!moves && lease->hold.has_slot() && lease->hold.connection->is_revocable()) {
       object->connection = nb::cast(lease->hold.connection).release().ptr();
     }
@@ -194,7 +194,8 @@ PyMethodDef reader_methods[] = {
     {"read", as_method(read), METH_FASTCALL | METH_KEYWORDS,
      "read($self, timeout=None, *, stream=None)\n--\n\n"
      "Return the next frame, waiting at most `timeout` seconds.\n\n"
-     "`stream` is the CUDA stream that will use the frame. Its slot then waits for no other.\n\n"
+     "`stream` is the CUDA stream that will use the frame. Its slot then waits for no other,\n"
+     "and an upload to this reader's `device` does not block.\n\n"
      "Raises:\n"
      "    Timeout: no frame came in time.\n"
      "    EndOfStream: the writer closed the lane and every frame has been read.\n"

@@ -45,9 +45,9 @@ inline std::shared_ptr<Reader> open_reader(const Address& address, const ReaderO
 }
 
 // A lane to one peer, over a socket that is already connected.
-std::shared_ptr<Writer> open_private_writer(std::string name, Channel channel,
+std::shared_ptr<Writer> open_private_writer(std::string name, Channel channel, const WriterOptions&,
                                             std::function<void()> on_change);
-std::shared_ptr<Reader> open_private_reader(std::string name, Channel channel, const ReaderOptions&,
+std::shared_ptr<Reader> open_private_reader(std::string name, Channel channel, ReaderOptions,
                                             std::function<void()> on_change);
 
 }  // namespace framelane

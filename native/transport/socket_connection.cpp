@@ -183,7 +183,7 @@ class ChannelConnection : public SocketConnection,
   std::shared_ptr<Region> map(const Offer& offer) try {
     const int fd = offer.file.get();
     const ReaderOptions& options = reader_->options;
-    const bool writable = options.collect && options.writable;
+    const bool writable = options.edits_in_place();
     if (!offer.block.is_on_host) return GpuRegion::open(*gpu(), fd, offer.block.size, 0, writable);
     return std::make_shared<HostRegion>(fd, offer.block.size, 0, writable,
                                         writable ? Edits::kNone : options.edits);

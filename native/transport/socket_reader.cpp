@@ -200,9 +200,10 @@ std::shared_ptr<Reader> open_socket_reader(const Address& address, const ReaderO
 }
 
 std::shared_ptr<Reader> open_private_reader(std::string name, Channel channel,
-                                            const ReaderOptions& options,
+                                            ReaderOptions options,
                                             std::function<void()> on_change) {
   const LinkLock link;
+  options.is_private = true;
   const auto reader = Reader::create(std::move(name), options);
   reader->on_change = std::move(on_change);
   return open(reader, std::make_unique<PrivateReader>(*reader),

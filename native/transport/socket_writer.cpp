@@ -362,9 +362,10 @@ std::shared_ptr<Writer> open_socket_writer(const Address& address, const WriterO
 }
 
 std::shared_ptr<Writer> open_private_writer(std::string name, Channel channel,
+                                            const WriterOptions& options,
                                             std::function<void()> on_change) {
   const LinkLock link;
-  const auto writer = open(std::move(name), {}, [&](SocketWriter& transport) {
+  const auto writer = open(std::move(name), options, [&](SocketWriter& transport) {
     transport.await_only_reader(std::move(channel));
   });
   writer->on_change = std::move(on_change);

@@ -207,10 +207,16 @@ class Frame(_native.FrameBase, Contents):
         copy_at = functools.partial(transfer.to_numpy, self._held(), self._layout)
         return build(self._template(), copy_at)
 
-    def to(self, device: str) -> Self:
-        """This frame if it is on `device`, and otherwise a copy there, which holds no slot."""
+    def to(self, device: str, *, stream: Any = None) -> Self:
+        """This frame if it is on `device`, and otherwise a copy there, which holds no slot.
+
+        `stream` is the CUDA stream that will use the result. An upload then does not block.
+        """
         gpu = resolve_device(device)
-        return self if gpu is self._held().gpu else self._moved_to(gpu)
+        moved = self if gpu is self._held().gpu else self._moved_to(gpu, stream)
+        if stream is not None:
+            moved._use_on(stream)
+        return moved
 
     def __repr__(self) -> str:
         state = "" if self._lease else ", released"
@@ -228,8 +234,12 @@ class Frame(_native.FrameBase, Contents):
         encoded = split_notes(self._layout, notes)[1] if self._layout.is_nested else notes
         return None if encoded is None else decode_meta(encoded)
 
-    def _moved_to(self, gpu: Gpu | None) -> Self:
-        lease = transfer.relocate(self._held(), self._layout, gpu)
+    def _moved_to(self, gpu: Gpu | None, stream: Any = None) -> Self:
+        held, may_change = self._held(), self._writable or self._connection is not None
+        if stream is None or gpu is None or held.gpu is not None or may_change:
+            lease = transfer.relocate(held, self._layout, gpu)
+        else:
+            lease = transfer.queue_upload(held, self._layout, gpu, streams.as_stream(stream))
         moved = self._relocated(lease)
         if not self.valid():
             moved._connection = self._connection

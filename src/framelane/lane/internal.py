@@ -1,4 +1,4 @@
-"""All that the server, the recorder and the bridge need of a lane beyond its public API."""
+"""All that the layers above need of a lane beyond its public API."""
 
 import operator
 import select
@@ -129,8 +129,10 @@ def fail(writer: Writer, cause: str | None) -> None:
     writer._close(cause)
 
 
-def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+def _weakly(method: Callable[[], None] | None) -> Callable[[], None]:
     """The collector cannot see what the core refers to, and so could never free the owner."""
+    if method is None:
+        return lambda: None
     reference = weakref.WeakMethod(method)
 
     def call() -> None:
@@ -145,11 +147,20 @@ class PrivateWriter(Writer):
     """A lane to one peer, over a connected socket, which it takes over.
 
     `on_change`, a bound method, is called on another thread when the peer joins or the lane ends.
+    `gives_frames_away` is for a `writable` reader, which edits frames in place and may keep them.
     """
 
-    def __init__(self, owner: Address, channel: Channel, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        owner: Address,
+        channel: Channel,
+        on_change: Callable[[], None] | None = None,
+        *,
+        gives_frames_away: bool = False,
+    ) -> None:
         endings.watch()
-        self._adopt(owner, _native.WriterCore.open_private(owner, channel, _weakly(on_change)))
+        arguments = owner, channel, gives_frames_away, _weakly(on_change)
+        self._adopt(owner, _native.WriterCore.open_private(*arguments))
 
     @property
     def is_closed(self) -> bool:
@@ -172,13 +183,16 @@ class PrivateReader(Reader):
         self,
         owner: Address,
         channel: Channel,
-        on_change: Callable[[], None],
+        on_change: Callable[[], None] | None = None,
         *,
         depth: int,
         max_held: int,
         spin_us: float | None = None,
+        writable: bool = False,
     ) -> None:
-        options = reader_options("private", depth=depth, max_held=max_held, spin_us=spin_us)
+        options = reader_options(
+            "private", depth=depth, max_held=max_held, spin_us=spin_us, writable=writable
+        )
         core = _native.ReaderCore.open_private(owner, channel, options, _weakly(on_change))
         self._bind(core, Frame, None, None)
         self._address = owner

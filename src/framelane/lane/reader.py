@@ -191,8 +191,9 @@ class Reader(_native.ReaderBase):
 
     _decode_layout = staticmethod(decode_layout)
 
-    def _move(self, frame: Frame) -> Frame:
-        moved = frame._moved_to(self._target)
+    def _move(self, frame: Frame, stream: Any) -> Frame:
+        # A copy out of a VM's region is checked after it ends, so it cannot be queued.
+        moved = frame._moved_to(self._target, stream if self._address.kind == "socket" else None)
         moved._writable = self._is_writable
         return moved
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane.memory.cuda import copies, scratch, streams
 from framelane.memory.cuda.driver import Gpu
+from framelane.memory.cuda.errors import check
 from framelane.memory.layout import Layout
 from framelane.memory.source import GpuSource, HostSource, Source
 
@@ -103,6 +104,25 @@ def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.L
     else:
         everything = copies.StridedArray.of(lease.address, 1, [size], None)
         copies.stage(gpu, copy.address, source.gpu, everything, source.gpu.own_stream)
+    return copy
+
+
+def queue_upload(
+    lease: _native.Lease, layout: Layout, gpu: Gpu, user: streams.Stream
+) -> _native.Lease:
+    """Like `relocate` for host bytes that cannot change, but `user` waits, and not the caller.
+
+    The copy has a stream of its own, so that it overlaps with what `user` has queued.
+    """
+    address = layout.size and lease.region.pinned_address(gpu.ordinal, lease.address)
+    if not address:
+        return relocate(lease, layout, gpu)
+    copy, own = scratch.lend(gpu, layout.size), streams.Stream(gpu.own_stream)
+    streams.queue_on(lease, gpu, own)
+    streams.queue_on(copy, gpu, own)
+    with gpu as cuda:
+        check(cuda.cuMemcpyHtoDAsync(copy.address, address, layout.size, own.handle))
+    streams.order_after(gpu, user.handle, own.handle)
     return copy
 
 

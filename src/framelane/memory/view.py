@@ -51,7 +51,7 @@ def export_dlpack(
         lease = transfer.relocate(lease, layout, None if moved else lease.gpu)
         writable = True
     if lease.gpu is not None and stream == -1:  # The consumer does its own ordering.
-        _native.add_unknown_user(lease)
+        _native.add_unknown_user(lease, lease.gpu.context)
     elif lease.gpu is not None:
         _native.add_consumer(lease, streams.as_stream(stream or streams.DEFAULT).handle)
     # JAX asks only for legacy capsules, so it gets one although that cannot say "read-only".

@@ -9,7 +9,7 @@ from framelane.memory.cuda.driver import Gpu, current_gpu
 
 DEFAULT = 1  # The legacy default stream, to the driver and to DLPack.
 _PER_THREAD = 2
-_WHOLE_CONTEXT = 0
+WHOLE_CONTEXT = 0  # To `_native.order_streams`.
 
 
 class Stream(NamedTuple):
@@ -96,9 +96,9 @@ def add_current_consumers(lease: _native.Lease, gpu: Gpu) -> None:
 
 def order_after(gpu: Gpu, stream: int, earlier: int) -> None:
     """Make what is queued on `stream` from now on wait for what `earlier` holds now."""
-    _native.order_streams(gpu.context, earlier, stream or DEFAULT)
+    _native.order_streams(gpu.context, earlier or DEFAULT, stream or DEFAULT)
 
 
 def hold_back(gpu: Gpu, earlier: int) -> None:
     """Like `order_after`, for every stream of the context. It ruins any graph capture."""
-    _native.order_streams(gpu.context, earlier, _WHOLE_CONTEXT)
+    _native.order_streams(gpu.context, earlier or DEFAULT, WHOLE_CONTEXT)

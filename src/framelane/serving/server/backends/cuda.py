@@ -170,9 +170,10 @@ class CudaBackend:
                 targets.append(base + offset)
                 addresses.append(direct or address)
             offset += size
-        queue = gpu.own_stream, int(self._uploaded)
-        if status := _native.upload_rows(targets, addresses, size, pinned, *queue):
+        sizes = [size] * len(targets)
+        if status := _native.queue_uploads(targets, addresses, sizes, pinned, gpu.own_stream):
             raise _native.gpu_error(status)
+        check(self._cuda.cuEventRecord(self._uploaded, gpu.own_stream))
 
     def _bytes_to_download(self, source: HostSource | GpuSource) -> int:
         is_here = isinstance(source, GpuSource) and source.gpu is self._gpu

@@ -1,0 +1,181 @@
+"""DataLoader, and its iterators."""
+
+from collections.abc import Callable, Iterable
+from queue import Empty
+from typing import Any
+
+import torch
+import torch.utils.data
+from torch.utils.data import _utils, dataloader
+
+from framelane.errors import DeviceError
+from framelane.torch import pickling, placing
+from framelane.torch.batches import Arrived
+from framelane.torch.context import LaneContext
+
+
+class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """torch's DataLoader, with the same arguments and batches. Its workers collate into lanes.
+
+    Args:
+        device: where to put every tensor of a batch. With workers, "cuda" uploads the next batch
+            while the loop works on this one. The tensors are safe on any stream.
+
+    Raises:
+        RuntimeError: from the iterator, when a worker has died or `timeout` has passed.
+        DeviceError: from `iter`, when `device` is a GPU that is missing.
+    """
+
+    # Spelled out, since Lightning reads this signature to build the loader again.
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        device: torch.device | str | int | None = None,
+        **keywords: Any,
+    ) -> None:
+        self.device = None if device is None else torch.device(device)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            **keywords,
+        )
+
+    @property
+    def multiprocessing_context(self) -> LaneContext | None:
+        if self.num_workers == 0:
+            return None
+        return LaneContext(super().multiprocessing_context, pinned=self.pin_memory)
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        base = context.base if isinstance(context, LaneContext) else context
+        torch.utils.data.DataLoader.multiprocessing_context.fset(self, base)
+
+    def __iter__(self) -> Any:
+        if getattr(self._iterator, "_shutdown", False):  # type: ignore[has-type]
+            self._iterator = None  # A persistent worker has died, so all start anew.
+        return super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        if self.num_workers == 0:
+            return _OwnProcessIterator(self)
+        self.check_worker_number_rationality()
+        return _WorkersIterator(self)
+
+
+def _resolve(device: torch.device | None) -> torch.device | None:
+    """None for the host, and a GPU with its index."""
+    if device is None or device.type != "cuda":
+        return None if device is None or device.type == "cpu" else device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f'torch finds no GPU "{device}". Check nvidia-smi, or leave out device.')
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+class _OwnProcessIterator(dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
+    def __init__(self, loader: DataLoader) -> None:
+        super().__init__(loader)
+        self._device = _resolve(loader.device)
+        if self._device is not None:
+            self._pin_memory = False
+
+    def _next_data(self) -> Any:
+        batch = super()._next_data()
+        if self._device is None:
+            return batch
+        return placing.moved(*pickling.split(batch), self._device)
+
+
+class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
+    """torch sees batches as they arrived. They become tensors only when their turn is near."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._failure: str | None = None
+        super().__init__(loader)
+        # torch would raise a worker's death from a signal handler, anywhere in the user's code.
+        _utils.signal_handling._remove_worker_pids(id(self))
+        self._worker_pids_set = False
+        self._device = _resolve(loader.device)  # Only now, so that no worker inherits CUDA.
+
+    @property
+    def _pin_memory(self) -> bool:
+        """To torch it is off, so that no thread is started."""
+        return False
+
+    @_pin_memory.setter
+    def _pin_memory(self, is_wanted: bool) -> None:
+        self._pins = is_wanted
+
+    def _reset(self, *arguments: Any, **keywords: Any) -> None:
+        self._ahead: tuple[Arrived, Callable[[], Any]] | None = None
+        super()._reset(*arguments, **keywords)
+
+    def _try_get_data(self, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> tuple[bool, Any]:
+        try:
+            result = self._data_queue.take(timeout)
+        except Empty:
+            return False, None
+        except RuntimeError as error:
+            self._failure = str(error)
+            self._shutdown_workers()
+            raise
+        return True, (result.key, result) if result.is_batch else self._data_queue.open(result)
+
+    def _next_data(self) -> Any:
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+        batch = super()._next_data()
+        if self._device is not None:
+            finish = self._start_move(batch)
+            if (upcoming := self._upcoming()) is not None:
+                self._ahead = upcoming, self._start_move(upcoming)
+            return finish()
+        data = placing.on_host(batch, pinned=self._pins)
+        # This copies nothing that is pinned already, and calls the user's `pin_memory` methods.
+        return _utils.pin_memory.pin_memory(data) if self._pins else data
+
+    def _start_move(self, batch: Arrived) -> Callable[[], Any]:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[0] is batch:
+            return ahead[1]
+        return placing.start_move(batch, self._device)
+
+    def _upcoming(self) -> Arrived | None:
+        """The batch that the next call will give, if it is here already."""
+        self._data_queue.receive(0)
+        put_aside = self._task_info.get(self._rcvd_idx, ())[1:]
+        for result in (*put_aside, *self._data_queue.arrived):
+            is_batch = isinstance(result, Arrived) and result.is_batch
+            if is_batch and (result.key == self._rcvd_idx or not self._in_order):
+                return result  # type: ignore[no-any-return]
+        return None
+
+    def _shutdown_workers(self) -> None:
+        if hasattr(self, "_workers"):  # Otherwise torch's `__init__` raised before it had any.
+            self._ahead = None
+            self._task_info: dict[int, tuple[Any, ...]] = {}
+            super()._shutdown_workers()

@@ -1,0 +1,136 @@
+"""Makes tensors of a batch that has arrived: on the host, pinned, or on a device."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from framelane import _native
+from framelane.memory.cuda.streams import WHOLE_CONTEXT
+from framelane.torch import pickling
+from framelane.torch.batches import Arrived, ArrivedPiece
+
+_BYTE = np.dtype(np.uint8)
+
+
+def has_cuda() -> bool:
+    """ROCm's devices are "cuda" to torch too."""
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def on_host(batch: Arrived, *, pinned: bool = False) -> Any:
+    make = _pinned_tensor if pinned and has_cuda() else _host_tensor
+    return pickling.join(batch.pickled, [make(piece) for piece in batch.pieces], None)
+
+
+def start_move(batch: Arrived, device: torch.device) -> Callable[[], Any]:
+    """Returns a function that waits for the move, and gives the batch."""
+    if device.type != "cuda" or not has_cuda():
+        pieces = [pickling.Piece(_host_tensor(p), p.stays_on_host) for p in batch.pieces]
+        return functools.partial(moved, batch.pickled, pieces, device)
+    with torch.inference_mode(False):  # The step that gets this batch may be in another mode.
+        tensors, done = _queue_upload(batch.pieces, device)
+    pickled = batch.pickled
+
+    def finish() -> Any:
+        done.synchronize()  # So that any stream may use it, and the host cannot run far ahead.
+        return pickling.join(pickled, tensors, device)
+
+    return finish
+
+
+def moved(pickled: bytes, pieces: list[pickling.Piece], device: torch.device) -> Any:
+    """By copies that block."""
+    tensors = [tensor.to("cpu" if stays else device, copy=True) for tensor, stays in pieces]
+    return pickling.join(pickled, tensors, device)
+
+
+def _host_tensor(piece: ArrivedPiece) -> torch.Tensor:
+    if piece.size < pickling.LARGE:
+        return _copy_of(piece, pinned=False)
+    return pickling.over(torch.from_numpy(piece.memory.array), piece.dtype, 0, piece.shape)
+
+
+def _copy_of(piece: ArrivedPiece, *, pinned: bool) -> torch.Tensor:
+    tensor = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=pinned)
+    _native.copy(tensor.data_ptr(), _address_of(piece), piece.size)
+    return tensor
+
+
+def _address_of(piece: ArrivedPiece) -> int:
+    array, lease = piece.memory
+    return (array.ctypes.data if lease is None else lease.address) + piece.offset
+
+
+def _pinned_address_of(piece: ArrivedPiece, ordinal: int) -> int:
+    """0 unless it is in a block that could be pinned."""
+    lease = piece.memory.lease
+    return lease.region.pinned_address(ordinal, _address_of(piece)) if lease else 0
+
+
+@functools.cache
+def _context(ordinal: int) -> int:
+    return _native.open_gpu(ordinal)[0]
+
+
+def _pinned_tensor(piece: ArrivedPiece) -> torch.Tensor:
+    if piece.stays_on_host:
+        return _host_tensor(piece)
+    is_large = piece.size >= pickling.LARGE
+    if not (address := is_large and _pinned_address_of(piece, torch.cuda.current_device())):
+        return _copy_of(piece, pinned=True)
+    view = _native.numpy_view(piece.memory.array, address, _BYTE, (piece.size,), (), True)
+    weakref.finalize(view, _outlast_copies, piece.memory.lease, os.getpid()).atexit = False
+    return pickling.over(torch.from_numpy(view), piece.dtype, 0, piece.shape)
+
+
+def _outlast_copies(lease: Any, pid: int) -> None:
+    """Any stream of any GPU in use may be reading it, for a copy with `non_blocking`."""
+    for ordinal in range(torch.cuda.device_count() if os.getpid() == pid else 0):
+        if torch._C._cuda_hasPrimaryContext(ordinal):
+            _native.add_unknown_user(lease, _context(ordinal))
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> Any:
+    """One for all loaders, since torch keeps a cache of memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[list[Any], Any]:
+    stream, context = _upload_stream(device), _context(device.index)
+    handle = stream.cuda_stream
+    # torch hands out memory that is free in this stream's order, but the batch that had it before
+    # may still be read on any other.
+    follow_users = functools.partial(_native.order_streams, context, WHOLE_CONTEXT, handle)
+    tensors, targets, sources, sizes, are_pinned = [], [], [], [], True
+    with torch.cuda.stream(stream):
+        if torch.are_deterministic_algorithms_enabled():  # Then `empty` fills its memory.
+            follow_users()
+        for piece in pieces:
+            if piece.stays_on_host:
+                tensors.append(_host_tensor(piece))
+                continue
+            tensors.append(tensor := torch.empty(piece.shape, dtype=piece.dtype, device=device))
+            if piece.size > 0:
+                pinned = _pinned_address_of(piece, device.index)
+                are_pinned = are_pinned and pinned != 0
+                targets.append(tensor.data_ptr())
+                sources.append(pinned or _address_of(piece))
+                sizes.append(piece.size)
+    for lease in {piece.memory.lease for piece in pieces}:
+        if lease is not None:
+            _native.add_own_stream(lease, context, handle, stream)
+    follow_users()
+    if not (status := _native.enter_context(context)):
+        status = _native.queue_uploads(targets, sources, sizes, are_pinned, handle)
+        _native.leave_context()
+    if status:
+        raise _native.gpu_error(status)
+    done = torch.cuda.Event(blocking=True)
+    done.record(stream)
+    return tensors, done
