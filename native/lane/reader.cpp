@@ -98,9 +98,8 @@ bool Reader::deliver(Frame& frame) {
 }
 
 // Which connection is next, and kMarked if it has a frame. Needs the lock.
-inline Reader::Step Reader::choose(size_t& index) const {
+inline Reader::Choice Reader::choose() const {
   const size_t count = reads_all_ ? connections_.size() : !connections_.empty();
-  index = 0;
   for (size_t i = 0; i < count; ++i) {
     const size_t place = options.collect ? (next_turn_ + i) % count : i;
     const Connection& connection = *connections_[place];
@@ -108,20 +107,19 @@ inline Reader::Step Reader::choose(size_t& index) const {
     const bool has_ended = connection.has_ended();
     const bool owes =
         connection.duties_ > 0 && !connection.has_hung_up_ && connection.is_lane_closed();
-    if (connection.has_frame()) return index = place, Step::kMarked;
-    if (owes && !options.reconnect) return index = place, Step::kOnlyOwes;
-    if (has_ended && !owes) return index = place, Step::kDrained;
+    if (connection.has_frame()) return {Step::kMarked, place};
+    if (owes && !options.reconnect) return {Step::kOnlyOwes, place};
+    if (has_ended && !owes) return {Step::kDrained, place};
     if (!owes && connection.duties_ >= max_owed(join.depth, join.max_held)) {
-      return index = place, Step::kOwesTooMany;
+      return {Step::kOwesTooMany, place};
     }
   }
-  return Step::kIdle;
+  return {Step::kIdle, 0};
 }
 
 bool Reader::has_work() {
   std::lock_guard lock(lock_);
-  size_t index;
-  return choose(index) != Step::kIdle;
+  return choose().step != Step::kIdle;
 }
 
 // Does nothing for a reader of one connection, whose nap the Waiter sets. Its fence follows.
@@ -140,8 +138,7 @@ Reader::Step Reader::mark(Frame& frame, uint32_t& lacking) {
   std::lock_guard lock(lock_);
   if (ending_) throw *ending_;
   if (connections_.empty()) return Step::kIdle;
-  size_t index;
-  const Step step = choose(index);
+  const auto [step, index] = choose();
   Connection& connection = *(hold.connection = connections_[index]);
   if (step != Step::kMarked) return step;
   ReaderSide& side = connection.side_;
@@ -338,8 +335,7 @@ bool Reader::is_ready(Watched* watched) {
       std::lock_guard lock(lock_);
       if (ending_) return true;
       if (!connections_.empty()) {
-        size_t index;
-        const Step step = choose(index);
+        const auto [step, index] = choose();
         Connection* const first = connections_[index].get();
         has_ended = step == Step::kDrained;
         has_frame = step == Step::kMarked;

@@ -311,6 +311,7 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   void lose(Connection& connection);
   // Its writer has broken the protocol. That ends the reader, unless it is a collector.
   void reject(Connection& connection, const Error& error);
+  void log_dropped_writer(const SenderStatus& sender, const Error& error) const;
   size_t connection_count() const { return connections_.size(); }
   bool has_live_connection() const;
   bool has_ended_connection() const;
@@ -339,9 +340,14 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
     kOwesTooMany
   };
 
+  struct Choice {
+    Step step;
+    size_t index;  // Of the connection.
+  };
+
   Reader(std::string lane, const ReaderOptions& options);
 
-  Step choose(size_t& index) const;
+  Choice choose() const;
   bool has_work();
   void set_all_naps(bool is_asleep);
   Step take(Frame& frame, Caller& caller);

@@ -145,10 +145,14 @@ void Reader::reject(Connection& connection, const Error& error) {
   if (!options.collect || error.kind != ErrorKind::kProtocol) return fail(error);
   if (connection.is_detached_) return;
   const SenderStatus sender = connection.sender;
-  log_warning(concat("lane \"", lane, "\" dropped writer \"", sender.name.view(), "\" (pid ",
-                     sender.pid, "): ", error.what()));
+  log_dropped_writer(sender, error);
   forget(connection);
   count_ended_writer(sender.name.view(), "broke the protocol");
+}
+
+void Reader::log_dropped_writer(const SenderStatus& sender, const Error& error) const {
+  log_warning(concat("lane \"", lane, "\" dropped writer \"", sender.name.view(), "\" (pid ",
+                     sender.pid, "): ", error.what()));
 }
 
 void Reader::count_ended_writer(std::string_view name, const std::optional<std::string>& failure) {

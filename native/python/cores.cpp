@@ -44,30 +44,17 @@ std::shared_ptr<Reader> open_any_reader(nb::handle address, const ReaderOptions&
   return reader;
 }
 
-std::optional<std::string> as_optional_text(const std::optional<nb::bytes>& bytes) {
-  return bytes ? std::optional(std::string(bytes->c_str(), bytes->size())) : std::nullopt;
-}
-
 void init_options(ReaderOptions* self, const nb::bytes& name, uint32_t mode, int64_t depth,
                   int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect, bool copy,
                   bool writable, std::optional<nb::bytes> share, std::optional<int64_t> collect) {
-  new (self) ReaderOptions{*as_optional_text(name),
-                           Mode{mode},
-                           depth,
-                           max_held,
-                           latency_us,
-                           spin_ns,
-                           reconnect,
-                           copy,
-                           Edits::kPrivate,
-                           as_optional_text(share),
-                           collect,
-                           writable};
+  new (self) ReaderOptions{as_string(name), Mode{mode},       depth,     max_held,
+                           latency_us,      spin_ns,          reconnect, copy,
+                           Edits::kPrivate, as_string(share), collect,   writable};
 }
 
 std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes,
                                         Group group, std::optional<nb::bytes> sender_name) {
-  const WriterOptions options{gpu_at(ordinal), max_bytes, group, as_optional_text(sender_name)};
+  const WriterOptions options{gpu_at(ordinal), max_bytes, group, as_string(sender_name)};
   return open_writer(as_address(address), options, python_caller());
 }
 

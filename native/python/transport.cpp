@@ -17,7 +17,6 @@ namespace {
 
 constexpr const char* kKinds[] = {"socket", "ivshmem", "fmvk"};
 
-std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 std::string as_path(nb::handle path) {

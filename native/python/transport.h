@@ -7,6 +7,11 @@
 
 namespace framelane {
 
+inline std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline std::optional<std::string> as_string(const std::optional<nb::bytes>& bytes) {
+  return bytes ? std::optional(as_string(*bytes)) : std::nullopt;
+}
+
 // Of a framelane.lane.address.Address.
 Address as_address(nb::handle address);
 

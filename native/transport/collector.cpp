@@ -53,8 +53,7 @@ class Collector : public ReaderTransport {
       reader_.adopt(connection, 0);
     };
     const auto turn_away = [this, sender](const Error& error) {
-      log_warning(concat("lane \"", reader_.lane, "\" dropped writer \"", sender.name.view(),
-                         "\" (pid ", sender.pid, "): ", error.what()));
+      reader_.log_dropped_writer(sender, error);
     };
     handshakes_
         .emplace_back(Handshake::Owner{reader_.join, {reader_.fd()}, adopt, turn_away}, [] {})
