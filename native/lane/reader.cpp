@@ -32,6 +32,10 @@ bool Reader::next(Frame& frame, Wait& wait) {
       finish(*watched.connection);
       continue;
     }
+    if (step == Step::kAwaitsShare) {
+      check_siblings(watched.connection, wait.timeout_ns != 0);
+      continue;
+    }
     // The reader stays open, so that it can still finish those frames.
     if (step == Step::kOnlyOwes) throw end_of_stream();
     if (step == Step::kOwesTooMany) {
@@ -105,11 +109,14 @@ inline Reader::Choice Reader::choose() const {
     const Connection& connection = *connections_[place];
     // The end is noted before the queue is checked, or a last frame could slip between the two.
     const bool has_ended = connection.has_ended();
-    const bool owes =
-        connection.duties_ > 0 && !connection.has_hung_up_ && connection.is_lane_closed();
+    const bool is_closing =
+        connection.lane_control_ && !connection.has_hung_up_ && connection.is_lane_closed();
+    const bool owes = is_closing && connection.duties_ > 0;
     if (connection.has_frame()) return {Step::kMarked, place};
     if (owes && !options.reconnect) return {Step::kOnlyOwes, place};
     if (has_ended && !owes) return {Step::kDrained, place};
+    if (is_closing && !owes && !connection.has_checked_siblings_)
+      return {Step::kAwaitsShare, place};
     if (!owes && connection.duties_ >= max_owed(join.depth, join.max_held)) {
       return {Step::kOwesTooMany, place};
     }
@@ -140,6 +147,7 @@ Reader::Step Reader::mark(Frame& frame, uint32_t& lacking) {
   if (connections_.empty()) return Step::kIdle;
   const auto [step, index] = choose();
   Connection& connection = *(hold.connection = connections_[index]);
+  if (step == Step::kOnlyOwes) connection.has_seen_end_ = true;
   if (step != Step::kMarked) return step;
   ReaderSide& side = connection.side_;
   next_turn_ = index + 1;
@@ -246,6 +254,8 @@ bool Reader::accept(Frame& frame) {
     if (connection.lane_control_) {
       frame.duty = std::make_unique<Duty>(frame.hold.connection, record.seq);
       ++connection.duties_;
+      connection.taken_by_ = thread_id();
+      connection.has_seen_end_ = false;
     } else if (side.received() != 0) {
       connection.skipped_since_ += record.skipped - connection.skipped_;
     }
@@ -273,7 +283,7 @@ void Duty::settle(bool is_done) noexcept {
   {
     std::lock_guard lock(reader.lock_);
     if (connection_->is_detached_) return;
-    connection_->page_.as<MemberPage>()->log(seq, is_done);
+    connection_->page_.as<MemberPage>()->log(seq, is_done ? Outcome::kDone : Outcome::kGivenBack);
     was_at_limit = connection_->duties_-- >= max_owed(reader.join.depth, reader.join.max_held);
   }
   connection_->tell_writer(!is_done);
@@ -330,7 +340,7 @@ bool Reader::is_ready(Watched* watched) {
   for (;;) {
     Watched seen{this, nullptr, waiter_.nudges()};
     Record record;
-    bool has_frame = false, has_ended = false;
+    bool has_frame = false, has_ended = false, awaits_share = false;
     {
       std::lock_guard lock(lock_);
       if (ending_) return true;
@@ -339,6 +349,7 @@ bool Reader::is_ready(Watched* watched) {
         Connection* const first = connections_[index].get();
         has_ended = step == Step::kDrained;
         has_frame = step == Step::kMarked;
+        awaits_share = step == Step::kAwaitsShare;
         if (step == Step::kOnlyOwes || step == Step::kOwesTooMany) return true;
         if (step == Step::kIdle && !watched) return false;
         seen.is_stalled = has_frame && first->side_.free_mark() == ReaderSide::kNoMark &&
@@ -350,6 +361,10 @@ bool Reader::is_ready(Watched* watched) {
         }
         seen.connection = connections_[index];
       }
+    }
+    if (awaits_share) {
+      check_siblings(seen.connection, false);
+      continue;
     }
     if (has_frame && !seen.is_stalled) {
       const LinkLock link;

@@ -218,6 +218,11 @@ class Connection {
   uint64_t skipped_since_ = 0;  // and its rise since the first.
   uint64_t timed_ns_ = 0;
   uint64_t duties_ = 0;
+  // For siblings.cpp.
+  pid_t taken_by_ = 0;  // The thread that took the last frame.
+  bool has_seen_end_ = false, has_checked_siblings_ = false;
+  uint64_t unread_from_ = 0;     // The first unread frame, as siblings have found it
+  int64_t unread_since_ns_ = 0;  // since this time.
 };
 
 // How a reader finds writers. This base finds none. All calls come with the link lock.
@@ -295,6 +300,8 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   // For a lane of a server. It is called with the link lock, when a writer answers or the lane
   // ends.
   std::function<void()> on_change;
+  // For a member that is read from an event loop: tells apart the tasks that share a thread.
+  std::atomic<uint64_t> task{0};
 
   // The rest is for transports, and needs the link lock once the reader has started.
 
@@ -337,6 +344,7 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
     kHoldsTooMany,
     kDrained,
     kOnlyOwes,
+    kAwaitsShare,
     kOwesTooMany
   };
 
@@ -357,6 +365,9 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   void skip_spoiled(Frame& frame);
   void finish(Connection& connection);
   void forget(Connection& connection);
+  void check_siblings(const std::shared_ptr<Connection>& own, bool blocks);
+  void leave_share(Connection& connection);
+  void pass_on_if_unread(Connection& connection);
   // For a collector. `failure` follows the writer's name in a sentence.
   void count_ended_writer(std::string_view name, const std::optional<std::string>& failure);
   void count_abandoned();

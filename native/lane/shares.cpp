@@ -109,25 +109,32 @@ void Shares::retry(Member& member, Work work) {
     return release(work);
   }
   ++share.status.retried;
+  work.was_passed_on = false;
   work.failed_by[work.attempt++ - 1] = member.id_;
   wait(share, work);
 }
 
+void Shares::pass_on(Member& member, Work work) {
+  work.was_passed_on = true;
+  member.last_pass_ = ++member.share_.turns;
+  wait(member.share_, work);
+}
+
 bool Shares::take_outcomes(Member& member) {
   auto& owed = member.owed_;
-  for (; const auto outcome = member.page_->outcome_after(member.outcomes_seen_);
+  for (; const auto entry = member.page_->entry_after(member.outcomes_seen_);
        ++member.outcomes_seen_) {
     const auto is_before = [](const Member::Dealt& dealt, uint64_t seq) { return dealt.seq < seq; };
-    const auto found = std::lower_bound(owed.begin(), owed.end(), outcome->seq, is_before);
-    if (found == owed.end() || found->seq != outcome->seq) return false;
+    const auto found = std::lower_bound(owed.begin(), owed.end(), entry->seq, is_before);
+    if (found == owed.end() || found->seq != entry->seq) return false;
     const Work& work = found->work;
     member.settled_.push_back({found->seq, work.slot, work.notes});
-    if (outcome->is_done) {
+    if (entry->outcome == Outcome::kDone) {
       ++member.share_.status.done;
     } else {
       pool_.retain(work.slot);
       if (work.notes) pool_.retain(work.notes);
-      retry(member, work);
+      entry->outcome == Outcome::kPassedOn ? pass_on(member, work) : retry(member, work);
     }
     owed.erase(found);
   }
@@ -138,7 +145,7 @@ bool Shares::deal() {
   bool has_asked = false;
   for (Share& share : shares_) {
     deal(share);
-    if (is_closed_) end_idle_members(share);
+    if (is_closed_) end_members_if_done(share);
     // The writer may never call again, so the link thread has to learn when it can go on.
     const bool wants_reports = is_closed_ || !share.waiting.empty();
     if (std::exchange(share.wants_reports, wants_reports) == wants_reports) continue;
@@ -161,6 +168,7 @@ void Shares::deal(Share& share) {
 }
 
 // A member that fails at once always has room, so a retry waits for one that has not tried.
+// A frame that was passed on must not go round between members that nobody reads.
 Member* Shares::choose_for(Share& share, const Work& work) const {
   const auto has_tried = [&](const Member& member) {
     return std::count(work.failed_by.begin(), work.failed_by.end(), member.id_) > 0;
@@ -172,8 +180,8 @@ Member* Shares::choose_for(Share& share, const Work& work) const {
     return member.owed() < max_owed(member.depth_, member.max_held_);
   };
   const auto rank = [&](const Member& member) {
-    return std::tuple(has_tried(member), !can_take(member), member.lacks_blocks, member.owed(),
-                      member.last_turn_);
+    return std::tuple(work.was_passed_on ? member.last_pass_ : 0, has_tried(member),
+                      !can_take(member), member.lacks_blocks, member.owed(), member.last_turn_);
   };
   Member* best = nullptr;
   for (Member& member : share.members) {
@@ -193,17 +201,13 @@ void Shares::give(Member& member, const Work& work) {
   if (member.watch_.needs_waking()) member.bell_.ring();
 }
 
-// A member stays while another process might die, and leave it work. It does not wait for its own
-// process, where one thread may read several members in turn.
-void Shares::end_idle_members(Share& share) {
+// All stay while any of them might still fail, and leave work. lane/siblings.cpp sees to it that
+// members in one process do not wait for each other for ever.
+void Shares::end_members_if_done(Share& share) {
+  const auto owes = [](const Member& member) { return member.owed() > 0; };
+  if (std::any_of(share.members.begin(), share.members.end(), owes)) return;
   for (Member& member : share.members) {
-    const auto may_leave_work = [&](const Member& other) {
-      const bool is_apart = member.process_ == 0 || other.process_ != member.process_;
-      return other.owed() > 0 && (is_apart || &other == &member);
-    };
-    if (member.has_ended_) continue;
-    if (std::any_of(share.members.begin(), share.members.end(), may_leave_work)) continue;
-    member.has_ended_ = true;
+    if (std::exchange(member.has_ended_, true)) continue;
     member.side_.end(kClosed, "");
     member.bell_.ring();
   }

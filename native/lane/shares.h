@@ -19,6 +19,7 @@ struct Work {
   Slot slot, notes;
   uint32_t attempt = 1;
   std::array<uint32_t, kMaxAttempts - 1> failed_by{};  // The ids of those that have tried.
+  bool was_passed_on = false;                          // Since its last attempt.
 };
 
 struct Share;
@@ -69,6 +70,7 @@ class Member {
   std::deque<Dealt> owed_;
   std::vector<Settled> settled_;  // Until their marks are clear.
   uint64_t outcomes_seen_ = 0, last_turn_ = 0;
+  uint64_t last_pass_ = 0;  // The turn in which it last passed a frame on.
   bool has_ended_ = false;
 };
 
@@ -110,7 +112,7 @@ class Shares {
   // Forgets the shares that have had no member for long.
   void tidy(int64_t now_ns);
 
-  // No frame and no member will come any more. deal() then ends the members that are not needed.
+  // No frame and no member will come any more. deal() then ends a share once it is done.
   void close() { is_closed_ = true; }
   // Frames that members owe, but for those in `except_process`.
   uint64_t owed(pid_t except_process = -1) const;
@@ -128,11 +130,12 @@ class Shares {
   Member* choose_for(Share& share, const Work& work) const;
   void give(Member& member, const Work& work);
   void retry(Member& member, Work work);
+  void pass_on(Member& member, Work work);
   void wait(Share& share, const Work& work);
   Work take_first(Share& share);
   void drop_oldest(Share& share);
   void drop_all(Share& share, const char* reason);
-  void end_idle_members(Share& share);
+  void end_members_if_done(Share& share);
   void release(const Work& work);
   void warn(const Share& share, const std::string& text);
 

@@ -3,8 +3,10 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <csignal>
 #include <system_error>
 #include <thread>
@@ -43,6 +45,21 @@ uint64_t random_token() {
   const int64_t changing[] = {++count, getpid(), now_ns(), now_ns(CLOCK_REALTIME)};
   const uint64_t from_kernel = checksum(reinterpret_cast<void*>(getauxval(AT_RANDOM)), 16);
   return checksum(changing, sizeof changing, from_kernel) >> 2 | 1;
+}
+
+pid_t thread_id() {
+  thread_local struct {
+    pid_t id;
+    uint32_t fork_count;
+  } known{};
+  if (known.id == 0 || known.fork_count != fork_count) {
+    known = {static_cast<pid_t>(syscall(SYS_gettid)), fork_count};
+  }
+  return known.id;
+}
+
+bool is_thread_alive(pid_t id) {
+  return syscall(SYS_tgkill, getpid(), id, 0) == 0 || errno != ESRCH;
 }
 
 void start_thread(const char* name, std::function<void()> body) {

@@ -1,6 +1,8 @@
 // The clock, forks, threads and a lock for the per-frame path.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
 #include <ctime>
@@ -45,6 +47,11 @@ class Birth {
 
 // Has these called around every fork, from after the counts above have changed.
 void call_around_forks(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+// The kernel's id of the calling thread. Only a thread's first call asks the kernel.
+pid_t thread_id();
+// Whether that thread of this process has yet to end.
+bool is_thread_alive(pid_t id);
 
 // Starts a detached thread that takes no signals, so that Ctrl-C reaches a thread that can act.
 void start_thread(const char* name, std::function<void()> body);

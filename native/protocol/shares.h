@@ -4,7 +4,7 @@
 // Each member has a Control of its own, whose ring the writer deals records into. There they are
 // numbered from 1, and `skipped` leads back to the lane's seq. The member takes them as a FIFO
 // reader does, and logs an outcome for each. When it is gone, its page tells the writer all:
-//   with an outcome        done, or given back
+//   with an outcome        done, given back, or passed on unread
 //   up to the cursor       taken and never finished, which counts as an attempt
 //   beyond the cursor      never seen
 // The `nap` of a member's Control is not 0 while the writer wants every step reported by socket.
@@ -27,28 +27,32 @@ inline uint32_t max_owed(uint32_t depth, uint32_t max_held) {
   return std::min(depth + max_held, kMaxOwed);
 }
 
+enum class Outcome : uint64_t { kDone = 0, kGivenBack = 1, kPassedOn = uint64_t{1} << 63 };
+
 struct MemberPage {
   ReaderPage page;
   alignas(kApart) uint64_t outcome_count;
-  uint64_t outcomes[kRingSize];  // Twice the frame's number, plus 1 if it was given back.
+  uint64_t outcomes[kRingSize];  // Twice the frame's number, plus its Outcome.
 
   // The member's step.
-  void log(uint64_t seq, bool is_done) {
+  void log(uint64_t seq, Outcome outcome) {
     const uint64_t count = load_relaxed(outcome_count);
-    store_relaxed(outcomes[count % kRingSize], 2 * seq + !is_done);
+    store_relaxed(outcomes[count % kRingSize], 2 * seq + static_cast<uint64_t>(outcome));
     store_release(outcome_count, count + 1);
   }
 
-  struct Outcome {
+  struct Entry {
     uint64_t seq;
-    bool is_done;
+    Outcome outcome;
   };
 
   // The writer's step, after it has read `seen` outcomes. It checks what it gets.
-  std::optional<Outcome> outcome_after(uint64_t seen) const {
+  std::optional<Entry> entry_after(uint64_t seen) const {
     if (load_acquire(outcome_count) == seen) return std::nullopt;
     const uint64_t word = load_relaxed(outcomes[seen % kRingSize]);
-    return Outcome{word / 2, word % 2 == 0};
+    const uint64_t outcome =
+        word & static_cast<uint64_t>(word % 2 ? Outcome::kGivenBack : Outcome::kPassedOn);
+    return Entry{(word - outcome) / 2, Outcome{outcome}};
   }
 };
 

@@ -171,6 +171,7 @@ void bind_reader_core(nb::module_& module) {
       .def("status", [](Reader& self) { return as_dict(self.status()); })
       .def("wait_for_writer", wait_with<Reader, &Reader::wait_for_writer>, nb::arg().none())
       .def("wake", &Reader::wake)
+      .def("set_task", [](Reader& self, uint64_t task) { self.task = task; })
       .def("arm",
            [](Reader& self) {
              Reader::Watched watched = self.arm();

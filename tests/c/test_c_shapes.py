@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from libframelane import COLLECT, DEADLINE_NS, LATEST, RECENT, RECONNECT, WRITABLE, CError
+from support.peers import in_thread, is_blocked
 from support.processes import DEADLINE_S
 
 import framelane as fl
@@ -87,6 +88,30 @@ def test_a_frame_that_is_not_done_goes_to_another_member(lib, failure):
             assert lib.writer_stats(writer).undone == 1
     stats = lib.writer_stats(writer)
     assert (stats.undone, stats.retried, stats.given_up, stats.dropped) == (0, 1, 0, 0)
+
+
+def test_a_thread_outlasts_the_close_to_take_over_from_another(lib):
+    writer, failing = lib.writer(), lib.reader(share=b"detect")
+    lib.write(writer, ROW)
+    frame, heir = lib.read(failing), lib.reader(share=b"detect")
+    lib.close(writer)
+    taken = in_thread(lambda: take(lib, heir, is_done=True))
+    assert is_blocked(taken)
+    lib.close(failing)
+    lib.frame_release(frame, None)
+    assert taken.result(DEADLINE_S) == (1, 2)
+
+
+def test_one_thread_may_read_its_members_in_turn(lib):
+    writer = lib.writer()
+    members = [lib.reader(share=b"detect") for _ in range(2)]
+    for _ in range(2):
+        lib.write(writer, ROW)
+    lib.close(writer)
+    assert [take(lib, members[0], is_done=True) for _ in range(2)] == [(1, 1), (2, 1)]
+    for member in members:
+        with pytest.raises(CError, match="END_OF_STREAM"):
+            lib.read(member)
 
 
 def test_only_the_last_release_gives_a_frame_back(lib):

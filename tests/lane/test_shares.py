@@ -286,14 +286,6 @@ def test_a_program_that_has_closed_its_writer_stays_for_the_retries(spawn):
     assert program.returncode == 0
 
 
-def test_one_thread_may_read_its_members_in_turn():
-    with fl.Writer("cam") as writer:
-        a, b = member(), member()
-        for _ in range(6):
-            write_next(writer, SMALL)
-    assert [[frame.seq for frame in reader] for reader in (a, b)] == [[1, 3, 5], [2, 4, 6]]
-
-
 def test_a_member_that_gathers_a_batch_sees_the_end_and_can_still_finish_it():
     with fl.Writer("cam") as writer:
         reader, batch = member(), []

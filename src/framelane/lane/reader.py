@@ -131,6 +131,10 @@ class Reader(_native.ReaderBase):
 
     async def aread(self, timeout: float | None = None, *, stream: Any = None) -> Frame:
         """Like `read`, but it awaits the frame. When cancelled, it has consumed none."""
+        if self._is_member:
+            import asyncio
+
+            self._core.set_task(id(asyncio.current_task()))
         return await keep_trying(
             self._core, lambda: self.read(0, stream=stream), timeout, self._longest_sleep_s
         )
