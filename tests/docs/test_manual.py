@@ -39,8 +39,10 @@ def test_the_readme_example_runs(spawn, torch):
     assert reader.result()[-1] == 1080 * 1920 * 3
 
 
-@pytest.mark.parametrize("program", programs_in("docs/migrating.md"), ids=lambda _: "")
-def test_each_migration_example_runs(program, tmp_path, request):
+@pytest.mark.parametrize(
+    "program", programs_in("docs/migrating.md") + programs_in("docs/loading.md"), ids=lambda _: ""
+)
+def test_each_whole_program_runs(program, tmp_path, request):
     if "import torch" in program:
         request.getfixturevalue("torch")
     (script := tmp_path / "example.py").write_text(program)
