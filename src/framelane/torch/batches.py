@@ -32,7 +32,7 @@ class BatchWriter:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """A tensor that needs no copy if it ends up in the next result."""
-        if nbytes < pickling.LARGE or len(self._drafts) >= _MAX_DRAFTS:
+        if nbytes < pickling.LARGE or len(self._drafts) >= _MAX_DRAFTS or self._lane.is_closed:
             return torch.empty(shape, dtype=dtype, device="cpu")
         draft = self._lane.loan(nbytes, np.uint8)
         address, view = lease_of(draft).address, draft.array[:]

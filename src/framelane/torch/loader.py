@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from queue import Empty
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.data
@@ -13,8 +13,10 @@ from framelane.torch import pickling, placing
 from framelane.torch.batches import Arrived
 from framelane.torch.context import LaneContext
 
+_Sample = TypeVar("_Sample", covariant=True)
 
-class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+
+class DataLoader(torch.utils.data.DataLoader[_Sample]):  # type: ignore[misc]
     """torch's DataLoader, with the same arguments and batches. Its workers collate into lanes.
 
     Args:
@@ -76,8 +78,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         torch.utils.data.DataLoader.multiprocessing_context.fset(self, base)
 
     def __iter__(self) -> Any:
-        if getattr(self._iterator, "_shutdown", False):  # type: ignore[has-type]
-            self._iterator = None  # A persistent worker has died, so all start anew.
+        if (old := self._iterator) is not None and not old.is_reusable:  # type: ignore[has-type]
+            self._iterator = None
+            old._shutdown_workers()
         return super().__iter__()
 
     def _get_iterator(self) -> Any:
@@ -97,7 +100,7 @@ def _resolve(device: torch.device | None) -> torch.device | None:
 
 
 class _OwnProcessIterator(dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._device = _resolve(loader.device)
         if self._device is not None:
@@ -113,12 +116,9 @@ class _OwnProcessIterator(dataloader._SingleProcessDataLoaderIter):  # type: ign
 class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
     """torch sees batches as they arrived. They become tensors only when their turn is near."""
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self._failure: str | None = None
         super().__init__(loader)
-        # torch would raise a worker's death from a signal handler, anywhere in the user's code.
-        _utils.signal_handling._remove_worker_pids(id(self))
-        self._worker_pids_set = False
         self._device = _resolve(loader.device)  # Only now, so that no worker inherits CUDA.
 
     @property
@@ -132,7 +132,14 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
 
     def _reset(self, *arguments: Any, **keywords: Any) -> None:
         self._ahead: tuple[Arrived, Callable[[], Any]] | None = None
+        # torch would raise a worker's death from a signal handler, anywhere in the user's code.
+        if self._worker_pids_set:  # type: ignore[has-type]
+            _utils.signal_handling._remove_worker_pids(id(self))
+            self._worker_pids_set = False
+        # Whether persistent workers can begin an epoch. An interruption may cut a message in two.
+        self.is_reusable = False
         super()._reset(*arguments, **keywords)
+        self.is_reusable = True
 
     def _try_get_data(self, timeout: float = _utils.MP_STATUS_CHECK_INTERVAL) -> tuple[bool, Any]:
         try:
@@ -148,7 +155,13 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
     def _next_data(self) -> Any:
         if self._failure is not None:
             raise RuntimeError(self._failure)
-        batch = super()._next_data()
+        try:
+            return self._place(super()._next_data())
+        except BaseException as error:
+            self.is_reusable &= isinstance(error, Exception)
+            raise
+
+    def _place(self, batch: Arrived) -> Any:
         if self._device is not None:
             finish = self._start_move(batch)
             if (upcoming := self._upcoming()) is not None:
@@ -176,6 +189,6 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
 
     def _shutdown_workers(self) -> None:
         if hasattr(self, "_workers"):  # Otherwise torch's `__init__` raised before it had any.
-            self._ahead = None
+            self._ahead, self.is_reusable = None, False
             self._task_info: dict[int, tuple[Any, ...]] = {}
             super()._shutdown_workers()

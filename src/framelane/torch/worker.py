@@ -19,7 +19,7 @@ from torch.utils.data._utils import collate
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 
 from framelane import _native
-from framelane.errors import Error
+from framelane.errors import Error, Timeout
 from framelane.lane.address import Address
 from framelane.lane.internal import PrivateWriter
 from framelane.torch import pickling
@@ -37,12 +37,12 @@ class Sockets(NamedTuple):
 
 def run(loop: Callable[..., None], arguments: dict[str, Any], sockets: Sockets) -> None:
     _die_with(sockets.parent)
+    if arguments["persistent_workers"]:  # They outlive a Ctrl-C that the trainer catches.
+        signal.signal(signal.SIGINT, lambda *_: None)
     _native.allow_descriptors()
     channel = _native.Channel(_native.Descriptor(sockets.results.detach()))
     with PrivateWriter(LANE, channel, gives_frames_away=True) as lane:
-        try:
-            lane.wait_for_readers()
-        except (Error, KeyboardInterrupt):  # The trainer has left already.
+        if not _has_reader(lane, sockets.orders):
             return
         queues = _Queues(sockets.orders, lane)
         functions = collate.default_collate_fn_map
@@ -60,6 +60,16 @@ def _die_with(parent: socket.socket) -> None:
     if _has_hung_up(parent):
         os.kill(os.getpid(), signal.SIGKILL)
     parent.detach()  # It stays armed through the interpreter's exit.
+
+
+def _has_reader(lane: PrivateWriter, orders: socket.socket) -> bool:
+    """False if the trainer has stopped us already. Its reader may have come and gone unseen."""
+    with contextlib.suppress(Error, KeyboardInterrupt):
+        while not _has_hung_up(orders):
+            with contextlib.suppress(Timeout):
+                lane.wait_for_readers(timeout=0.02)
+                return True
+    return False
 
 
 def _has_hung_up(peer: socket.socket) -> bool:
