@@ -36,7 +36,7 @@ class Endless(data.IterableDataset):
 
 
 def test_it_is_a_torch_loader_whose_device_is_given_by_keyword():
-    loader = DataLoader(range(7), 2, False, None, None, 1)
+    loader = DataLoader[int](range(7), 2, False, None, None, 1)
     assert isinstance(loader, TorchLoader)
     assert (len(loader), loader.batch_size, loader.num_workers) == (4, 2, 1)
     device = inspect.signature(DataLoader).parameters["device"]
@@ -235,3 +235,13 @@ def test_pin_memory_works_with_or_without_a_gpu(workers):
     loader = DataLoader(Items(4, filled), num_workers=workers, pin_memory=True)
     assert loader.pin_memory
     assert numbers_in(loader) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_workers_that_are_stopped_at_once_end_by_themselves(steps):
+    """Otherwise the trainer waits 5 s, and then kills them."""
+    for _ in range(6):
+        batches = iter(DataLoader(Items(steps, filled), num_workers=2))
+        workers = batches._workers
+        assert len(list(batches)) == steps
+        assert [worker.exitcode for worker in workers] == [0, 0]

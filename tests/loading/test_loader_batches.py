@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import io
+import os
 import pickle
 
 import numpy as np
@@ -249,3 +250,16 @@ def test_kept_batches_can_be_the_dataset_of_another_loader(loader_class):
     batches = list(collated(LARGE))
     assert numbers_in(loader_class(batches, None, num_workers=2)) == list(range(24))
     assert numbers_in(batches) == list(range(24))
+
+
+def collate_in_a_fork(index):
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(number_in(default_collate([filled(index)] * 2)))
+        finally:
+            os._exit(99)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_a_fork_of_a_worker_can_collate():
+    assert list(DataLoader(Items(2, collate_in_a_fork), None, num_workers=1)) == [0, 1]

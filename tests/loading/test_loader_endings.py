@@ -114,6 +114,45 @@ def test_ctrl_c_is_one_keyboard_interrupt_and_leaves_nothing(make, persistent, s
         assert os.listdir(lane_folder) == []
 
 
+def go_on_after_ctrl_c(parent):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    loader = DataLoader(Items(20, filled), num_workers=2, persistent_workers=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        for step, _ in enumerate(loader):
+            if step == 5:
+                parent.send(os.getpid())
+                wait_to_be_killed()
+    assert numbers_in(loader) == list(range(20))
+
+
+def test_a_trainer_that_catches_ctrl_c_can_go_on_with_persistent_workers():
+    with trainer_in_a_session(go_on_after_ctrl_c) as (trainer, pid, _):
+        os.killpg(pid, signal.SIGINT)
+        assert trainer.outcome() == (0, "")
+
+
+def interrupt_epochs_anywhere(parent):
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    dataset = Items(50, lambda index: [filled(index) for _ in range(4)])
+    loader = DataLoader(dataset, num_workers=2, persistent_workers=True, timeout=DEADLINE_S)
+    interruptions = 0
+    while interruptions < 60:
+        batches = iter(loader)
+        try:
+            signal.setitimer(signal.ITIMER_PROF, 0.001)
+            for _ in batches:
+                pass
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        except KeyboardInterrupt:
+            interruptions += 1
+        assert [number_in(batch[3]) for batch in loader] == list(range(50))
+
+
+def test_an_epoch_after_an_interrupted_one_is_whole():
+    with Program(interrupt_epochs_anywhere) as trainer:
+        assert trainer.outcome(100)[0] == 0
+
+
 def exit_in_mid_epoch(parent):
     loaders = [
         DataLoader(Items(99, filled), num_workers=1, persistent_workers=persistent)

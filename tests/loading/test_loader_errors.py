@@ -276,3 +276,17 @@ def test_a_worker_killed_before_its_first_batch_is_an_error(method):
     loader = DataLoader(dataset, num_workers=1, worker_init_fn=die, multiprocessing_context=method)
     with pytest.raises(RuntimeError, match=r"worker 0\b.*SIGKILL"):
         list(loader)
+
+
+def test_a_worker_killed_while_the_sampler_starts_is_an_error_from_next():
+    before = children()
+
+    def sampler():
+        (pid,) = children() - before
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: children() <= before)
+        yield 0
+
+    batches = iter(DataLoader(Items(1, filled), sampler=sampler(), num_workers=1))
+    with pytest.raises(RuntimeError, match=r"worker 0\b.*SIGKILL"):
+        next(batches)
