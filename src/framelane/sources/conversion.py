@@ -1,14 +1,15 @@
-"""Turning a decoded frame into an upright array of the wanted form."""
+"""Turning a decoded frame into an upright array of the wanted form, and its meta."""
 
 import struct
+import threading
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framelane.sources.decoding import VideoError
-from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
+from framelane.sources.pixel_formats import COLOR_SPACES, PIXEL_FORMATS, Form, shape_of
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -16,48 +17,128 @@ if TYPE_CHECKING:
 # By whether a picture is mirrored across, and down, once it is transposed. One pass does it all,
 # several times as fast as a flip of its own.
 _TRANSPOSITIONS = {
-    (False, False): ("transpose", "cclock_flip"),
-    (True, False): ("transpose", "clock"),
-    (False, True): ("transpose", "cclock"),
-    (True, True): ("transpose", "clock_flip"),
+    (False, False): "cclock_flip",
+    (True, False): "clock",
+    (False, True): "cclock",
+    (True, True): "clock_flip",
 }
-_Filter = tuple[str, str | None]  # FFmpeg's name for it, and its argument.
+# By the codes of ITU-T H.273, which FFmpeg uses. 2 is untagged.
+_SOURCE_SPACES = {2: "bt601", 6: "bt601"} | {code: name for name, code in COLOR_SPACES.items()}
+_FULL_RANGE = 2
+_per_thread = threading.local()
+
+
+class Converted(NamedTuple):
+    pixels: NDArray[Any]
+    """Upright and contiguous."""
+    meta: dict[str, Any]
+    """The keys of docs/pictures.md. Each picture has a dict of its own."""
+
+
+class Turn(NamedTuple):
+    """What sets a picture upright, in this order."""
+
+    transpose: bool = False
+    mirror_x: bool = False
+    """Left and right change places."""
+    mirror_y: bool = False
+
+
+class Plan(NamedTuple):
+    """What becomes of a frame, wherever its pixels are converted."""
+
+    pix_fmt: str
+    size: tuple[int, int]
+    """The width and height of the result, once it is upright."""
+    turn: Turn
+    source_space: str | None
+    """The matrix of a YUV frame: a key of COLOR_SPACES, or None for a rare one."""
+    source_range: str
+    """That of a YUV frame: "limited" or "full"."""
+    meta: dict[str, Any]
+    """The result's. For YUV it names the matrix and the range to convert to."""
+
+
+def plan_conversion(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = None) -> Plan:
+    """Reads only the frame's size and tags, so its pixels may lie on a GPU.
+
+    Raises:
+        VideoError: the pixel format cannot have this size.
+    """
+    pix_fmt, turn = form.pix_fmt or "rgb24", _turn_of(frame)
+    size = form.size or (frame.width, frame.height)[:: -1 if turn.transpose else 1]
+    try:
+        shape_of(pix_fmt, *size)
+    except ValueError as error:
+        raise VideoError(f"{error}. Choose a size or another pixel format.") from None
+    space = _SOURCE_SPACES.get(frame.colorspace)
+    is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    meta: dict[str, Any] = {"pix_fmt": pix_fmt}
+    if PIXEL_FORMATS[pix_fmt].is_planar:
+        # JPEG has the full range, which most readers of nv12 and yuv420p do not expect.
+        meta |= {"color_space": space or "bt601", "color_range": "limited"}
+    if pixel_aspect and pixel_aspect != 1 and form.size is None:
+        sides = [pixel_aspect.numerator, pixel_aspect.denominator]
+        meta["pixel_aspect"] = sides[::-1] if turn.transpose else sides
+    return Plan(pix_fmt, (size[0], size[1]), turn, space, "full" if is_full else "limited", meta)
+
+
+def convert(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = None) -> Converted:
+    """Carries out `plan_conversion` on the CPU. `pixel_aspect` is the stream's sample aspect ratio.
+
+    Raises:
+        VideoError: the frame cannot have this form.
+    """
+    from av import FFmpegError
+
+    plan = plan_conversion(frame, form, pixel_aspect)
+    try:
+        frame = _reformatted(frame, plan)
+        pixels = (_turned(frame, plan.turn) if any(plan.turn) else frame).to_ndarray()
+    except FFmpegError as error:
+        wanted = "{}x{} {}".format(*plan.size, plan.pix_fmt)
+        raise VideoError(f"FFmpeg cannot convert a picture to {wanted}: {error.strerror}") from None
+    return Converted(np.ascontiguousarray(pixels), plan.meta)
 
 
 def to_pixels(frame: "VideoFrame", form: Form) -> NDArray[Any]:
-    """The frame, with its rotation tag applied. The array is contiguous."""
-    from av import FFmpegError
-
-    turns = _turns(frame)
-    width, height = frame.width, frame.height
-    if form.size is not None:
-        is_on_its_side = any(name == "transpose" for name, _ in turns)
-        width, height = form.size[::-1] if is_on_its_side else form.size
-    # JPEG has the full range, which readers of nv12 and yuv420p do not expect.
-    color_range = "MPEG" if PIXEL_FORMATS[form.pix_fmt].is_planar else None
-    try:
-        shape_of(form.pix_fmt, width, height)
-        frame = frame.reformat(width, height, form.pix_fmt, dst_color_range=color_range)
-        return np.ascontiguousarray((_filtered(frame, turns) if turns else frame).to_ndarray())
-    except FFmpegError as error:
-        wanted = f"{width}x{height} {form.pix_fmt}"
-        raise VideoError(f"FFmpeg cannot convert a picture to {wanted}: {error.strerror}") from None
-    except ValueError as error:
-        raise VideoError(f"{error}. Choose a size or another pixel format.") from None
+    return convert(frame, form).pixels
 
 
-def _turns(frame: "VideoFrame") -> list[_Filter]:
-    """The filters that set it upright. `frame.rotation` would miss that a selfie is mirrored."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+def _turn_of(frame: "VideoFrame") -> Turn:
+    """`frame.rotation` would miss that a selfie is mirrored."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # `frame.side_data` makes a cycle, which keeps the pixels until the garbage collector runs.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg,abstract]
     if matrix is None:
-        return []
+        return Turn()
     x_by_x, y_by_x, _, x_by_y, y_by_y = struct.unpack_from("=5i", matrix)
     if abs(y_by_x) > abs(x_by_x):
-        return [_TRANSPOSITIONS[x_by_y < 0, y_by_x < 0]]
-    return [(name, None) for name, scale in (("hflip", x_by_x), ("vflip", y_by_y)) if scale < 0]
+        return Turn(True, x_by_y < 0, y_by_x < 0)
+    return Turn(False, x_by_x < 0, y_by_y < 0)
 
 
-def _filtered(frame: "VideoFrame", filters: list[_Filter]) -> "VideoFrame":
+def _reformatted(frame: "VideoFrame", plan: Plan) -> "VideoFrame":
+    from av.video.reformatter import VideoReformatter
+
+    # Setting one up costs more than converting a small frame.
+    reformatter: VideoReformatter = getattr(_per_thread, "reformatter", None) or VideoReformatter()
+    _per_thread.reformatter = reformatter
+    width, height = plan.size[::-1] if plan.turn.transpose else plan.size
+    space = plan.meta.get("color_space")
+    return reformatter.reformat(
+        frame,
+        width,
+        height,
+        plan.pix_fmt,
+        dst_colorspace=None if space in (None, plan.source_space) else COLOR_SPACES[space],
+        src_color_range=frame.color_range,
+        dst_color_range="MPEG" if space else "JPEG",
+    )
+
+
+def _turned(frame: "VideoFrame", turn: Turn) -> "VideoFrame":
     from av.filter import Graph
 
     graph = Graph()
@@ -65,7 +146,11 @@ def _filtered(frame: "VideoFrame", filters: list[_Filter]) -> "VideoFrame":
     source = graph.add_buffer(
         width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
     )
-    steps = [graph.add(name, argument) for name, argument in filters]
+    if turn.transpose:
+        steps = [graph.add("transpose", _TRANSPOSITIONS[turn.mirror_x, turn.mirror_y])]
+    else:
+        flips = ("hflip", turn.mirror_x), ("vflip", turn.mirror_y)
+        steps = [graph.add(name) for name, is_needed in flips if is_needed]
     graph.link_nodes(source, *steps, graph.add("buffersink")).configure()
     graph.vpush(frame)
     return graph.vpull()

@@ -1,12 +1,13 @@
 """Still images as upright pictures, in the order that a person would count them."""
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from framelane.sources.conversion import to_pixels
+from framelane.sources.conversion import Converted, convert
 from framelane.sources.decoding import VideoError, find_video, truncated
 from framelane.sources.pixel_formats import Form
 from framelane.sources.video import open_file
@@ -38,13 +39,18 @@ def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def read_image(path: Path, form: Form) -> NDArray[Any]:
-    """Raises VideoError if the file is no whole image."""
+    return next(read_images(path, form, print)).pixels
+
+
+def read_images(path: Path, form: Form, say: Callable[[str], None]) -> Iterator[Converted]:
+    """Every page of the file. Raises VideoError if it is no whole image."""
     with open_file(path) as container:
         if (stream := find_video(path, container)) is not None:
             if stream.codec_context.name == "mjpeg":  # It would fill in a missing end silently.
                 stream.codec_context.options = {"err_detect": "explode"}
             for frame in container.decode(stream):
-                return to_pixels(frame, form)
+                yield convert(frame, form)
+                return
     raise truncated(path, "no picture in it can be decoded")
 
 

@@ -23,12 +23,15 @@ PIXEL_FORMATS = {
     "nv12": PixelFormat("uint8", is_planar=True),
     "yuv420p": PixelFormat("uint8", is_planar=True),
 }
+# The matrices that meta can name, with their codes in ITU-T H.273, which are FFmpeg's too.
+COLOR_SPACES = {"bt601": 5, "bt709": 1, "bt2020": 9}
 
 
 class Form(NamedTuple):
     """How a picture lies in an array."""
 
-    pix_fmt: str
+    pix_fmt: str | None
+    """None if none is asked for: video is then rgb24, and a still image keeps its own."""
     size: tuple[int, int] | None = None
     """The width and height, or None for those of the source."""
 
