@@ -15,6 +15,7 @@ inline constexpr int kRelaxedCaptureMode = 2;
 
 // The handle that the driver and DLPack both use for the legacy default stream.
 inline void* const kDefaultStream = reinterpret_cast<void*>(1);
+inline constexpr unsigned kNonBlocking = 1;  // A stream that the default one does not wait for.
 
 template <class... Arguments>
 class DriverCall {

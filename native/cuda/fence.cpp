@@ -106,7 +106,6 @@ bool current_context_has_faulted() {
 // An event of the lasting context `home` that follows one of a user's context, or null. That one
 // may be destroyed, and its events with it, while the watcher waits.
 void* relay(void* event, void* home) {
-  constexpr unsigned kNonBlocking = 1;
   const InContext current(home);
   GpuStream stream{home, nullptr};
   if (driver().create_stream(&stream.handle, kNonBlocking) != kGpuSuccess) return nullptr;

@@ -15,7 +15,6 @@ constexpr size_t kMaxSpare = 4;
 
 // It neither waits for the user's kernels, nor disturbs their graph captures.
 void* copy_stream(const Gpu& gpu) {
-  constexpr unsigned kNonBlocking = 1;
   static std::mutex mutex;
   static auto& streams = *new std::map<const Gpu*, void*>;  // Never freed: threads outlive main().
   std::lock_guard lock(mutex);

@@ -15,6 +15,8 @@ constexpr uint64_t kRecentFrames = 8, kStaleFrames = 64;
 // each new block adds a quarter to the pool, as far as that takes little time.
 constexpr size_t kManyBlocks = 16;
 constexpr uint64_t kLargestGrowth = 256 << 20;
+// A frame that is kept keeps its whole block, so a pool for such frames puts that growth off.
+constexpr size_t kManySmallBlocks = 320;
 
 uint64_t power_of_two_above(uint64_t size) {
   return size == 0 ? 1 : uint64_t{2} << (63 - __builtin_clzll(size));
@@ -123,7 +125,8 @@ uint32_t Pool::count_for(uint64_t largest, bool for_notes) const {
       busy_bytes += block->busy() * block->stride();
     }
     // Of both, or a small frame among large ones would get a large block, and keep it in use.
-    const uint64_t bytes = std::min(busy_bytes / 4, kLargestGrowth);
+    const bool stays_small = separates_sizes_ && blocks_.size() < kManySmallBlocks;
+    const uint64_t bytes = std::min(busy_bytes / 4, stays_small ? kCheapBlockSize : kLargestGrowth);
     count = std::max(count, std::min(busy_slots / 4, bytes / stride));
   }
   return std::clamp<uint64_t>(count, 1, kMaxSlotsPerBlock);

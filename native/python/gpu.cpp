@@ -91,6 +91,12 @@ void bind_gpu(nb::module_& module) {
   module.def("wait_for_context", [](uintptr_t context) {
     without_gil([&] { drain({{reinterpret_cast<void*>(context), nullptr}}); });
   });
+  module.def("create_stream", [](uintptr_t context) {
+    const InContext current(reinterpret_cast<void*>(context));
+    void* stream = nullptr;
+    check_gpu(driver().create_stream(&stream, kNonBlocking));
+    return reinterpret_cast<uintptr_t>(stream);
+  });
   module.def("queue_uploads", queue_uploads);
   module.def("leave_the_driver", [] { without_gil(leave_the_driver); });
   // Lets tests take the path of a driver from before CUDA 12.5.

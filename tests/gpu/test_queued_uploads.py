@@ -23,8 +23,9 @@ def delay_uploads():
     import cupy
 
     from framelane.memory.cuda.driver import current_gpu
+    from framelane.memory.cuda.streams import Stream
 
-    uploads = cupy.cuda.ExternalStream(current_gpu().own_stream)
+    uploads = cupy.cuda.Stream.from_external(Stream(current_gpu().own_stream))
     occupy(uploads, 1000)
     return uploads
 

@@ -207,3 +207,23 @@ def test_leaving_a_loop_leaves_nothing_without_the_garbage_collector(persistent,
             eventually(lambda: holdings() == before)
         assert holdings() == before, use.__name__
     assert os.listdir(lane_folder) == []
+
+
+def test_one_survivor_of_a_list_keeps_only_its_own_memory(new_bytes):
+    loader = DataLoader(Items(200, filled, IMAGE), num_workers=1)
+    kept = [list(loader)[-1] for _ in range(3)]
+    gc.collect()
+    assert numbers_in(kept) == [199] * 3
+    assert new_bytes() < 4 * MIB
+
+
+def test_a_copy_of_torchs_collation_writes_into_the_lane():
+    collate = torch.utils.data._utils.collate
+    functions = dict(collate.default_collate_fn_map)
+
+    def with_copy(samples):
+        batch = collate.collate(samples, collate_fn_map=functions)
+        return batch, in_shared_memory(batch)
+
+    ((batch, was_in_lane),) = DataLoader(Items(2, filled), 2, num_workers=1, collate_fn=with_copy)
+    assert (numbers_in([batch]), was_in_lane) == ([0, 1], True)

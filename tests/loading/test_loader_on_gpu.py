@@ -17,7 +17,6 @@ from loaders import (
     torch,
     unchanged,
 )
-from support.gpu import used_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::UserWarning")]
 MIB = 1 << 20
@@ -153,11 +152,23 @@ def test_uploaded_batches_are_torchs_from_the_same_seed():
 def test_gpu_memory_is_bounded_while_labels_are_kept(label_size):
     warm_loader(device="cuda")
     torch.cuda.empty_cache()
-    before, most, labels = used_bytes(), 0, []
+    before, most, labels = torch.cuda.memory_reserved(), 0, []
     dataset = Items(128, image_and_label, 4 * MIB, label_size)
     for image, label in DataLoader(dataset, num_workers=2, device="cuda"):
         assert number_in(image) == len(labels)
         labels.append(label)
-        most = max(most, used_bytes())
+        most = max(most, torch.cuda.memory_reserved())
     assert most - before < 512 * MIB  # The images come to 2 GiB.
     assert numbers_in(labels) == list(range(128))
+
+
+def test_no_stream_of_torchs_reuses_a_dropped_batch():
+    batches, streams = iter(warm_loader(device="cuda")), [torch.cuda.Stream() for _ in range(64)]
+    image = next(batches)[0]
+    address = image.data_ptr()
+    del image
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            tensors = [torch.empty(MIB, dtype=torch.uint8, device="cuda") for _ in range(8)]
+        assert address not in [tensor.data_ptr() for tensor in tensors]

@@ -5,7 +5,6 @@ of its own from the attributes of ours, as Accelerate does, keeps the lanes.
 """
 
 import collections
-import concurrent.futures
 import contextlib
 import copyreg
 import inspect
@@ -16,6 +15,7 @@ import pickle
 import queue
 import signal
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -170,8 +170,7 @@ class Worker:
         self._process = base.Process(
             target=worker.run, args=(loop, arguments, self._theirs), daemon=True
         )
-        self._sender: concurrent.futures.ThreadPoolExecutor | None = None
-        self._unsent: concurrent.futures.Future[None] | None = None
+        self._sender: threading.Thread | None = None  # The last with bytes that did not fit.
         self._may_end = False
         self._deadline = 0.0
 
@@ -193,7 +192,7 @@ class Worker:
         pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_indices}
         pickler.dump(order)
         rest = file.getbuffer()
-        if self._unsent is None or self._unsent.done():
+        if self._sender is None or not self._sender.is_alive():
             try:
                 rest = rest[self._orders.send(rest, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
@@ -201,8 +200,9 @@ class Worker:
             except OSError:  # It was stopped, or has died, which its lane tells.
                 return
         if rest:
-            self._sender = self._sender or concurrent.futures.ThreadPoolExecutor(1)
-            self._unsent = self._sender.submit(self._orders.sendall, rest, socket.MSG_NOSIGNAL)
+            job = self._sender, self._orders, rest
+            self._sender = threading.Thread(target=_send_after, args=job, daemon=True)
+            self._sender.start()
 
     def receive(self, deliver: Callable[[Arrived], None]) -> None:
         try:
@@ -235,7 +235,7 @@ class Worker:
         with contextlib.suppress(OSError):  # In a fork it is closed.
             self._orders.shutdown(socket.SHUT_RDWR)
         if self._sender is not None and os.getpid() == self._trainer:
-            self._sender.shutdown()
+            self._sender.join()
         self._orders.close()
         self._close_lane()
         self._results.arrived.clear()
@@ -262,6 +262,13 @@ class Worker:
             self._reader = None
             self._results.remove(self._lane)
             self._lane.close()
+
+
+def _send_after(earlier: threading.Thread | None, orders: socket.socket, rest: memoryview) -> None:
+    if earlier is not None:
+        earlier.join()
+    with contextlib.suppress(OSError):
+        orders.sendall(rest, socket.MSG_NOSIGNAL)
 
 
 def _reduce_indices(indices: torch.Tensor) -> Any:

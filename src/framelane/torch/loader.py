@@ -48,7 +48,10 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):  # type: ignore[misc]
         device: torch.device | str | int | None = None,
         **keywords: Any,
     ) -> None:
-        self.device = None if device is None else torch.device(device)
+        # Many a subclass has a `device` of its own, so that one is only for Lightning to read.
+        self.__device = None if device is None else torch.device(device)
+        if device is not None:
+            self.device = self.__device
         super().__init__(
             dataset,
             batch_size,
@@ -85,9 +88,9 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):  # type: ignore[misc]
 
     def _get_iterator(self) -> Any:
         if self.num_workers == 0:
-            return _OwnProcessIterator(self)
+            return _OwnProcessIterator(self, self.__device)
         self.check_worker_number_rationality()
-        return _WorkersIterator(self)
+        return _WorkersIterator(self, self.__device)
 
 
 def _resolve(device: torch.device | None) -> torch.device | None:
@@ -100,26 +103,24 @@ def _resolve(device: torch.device | None) -> torch.device | None:
 
 
 class _OwnProcessIterator(dataloader._SingleProcessDataLoaderIter):  # type: ignore[misc]
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
         super().__init__(loader)
-        self._device = _resolve(loader.device)
+        self._device = _resolve(device)
         if self._device is not None:
             self._pin_memory = False
 
     def _next_data(self) -> Any:
         batch = super()._next_data()
-        if self._device is None:
-            return batch
-        return placing.moved(*pickling.split(batch), self._device)
+        return batch if self._device is None else pickling.moved(batch, self._device)
 
 
 class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]
     """torch sees batches as they arrived. They become tensors only when their turn is near."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
         self._failure: str | None = None
         super().__init__(loader)
-        self._device = _resolve(loader.device)  # Only now, so that no worker inherits CUDA.
+        self._device = _resolve(device)  # Only now, so that no worker inherits CUDA.
 
     @property
     def _pin_memory(self) -> bool:

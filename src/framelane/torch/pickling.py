@@ -1,8 +1,11 @@
 """A batch as a pickle and the pieces of memory that it refers to, and back."""
 
+import copyreg
 import io
 import pickle
+import types
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 # From this size a piece has a slot of its own. A smaller one is cheaper to copy than to track.
 LARGE = 64 << 10
 
+_TORCHS_REDUCERS = "torch.multiprocessing.reductions"
 _COMPRESSED_INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),
     torch.sparse_bsr: ("crow_indices", "col_indices"),
@@ -34,6 +38,13 @@ def split(batch: Any) -> tuple[bytes, list[Piece]]:
 def join(pickled: bytes, pieces: Sequence[torch.Tensor], device: torch.device | None) -> Any:
     """`pieces` stand for those of `split`. Those that may leave the host are on `device`."""
     return _Unpickler(pickled, pieces, device).load()
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """A copy with its tensors on `device`. Pickling finds them in a class of any kind."""
+    pickler = _MovingPickler(file := io.BytesIO(), device)
+    pickler.dump(batch)
+    return _MovedUnpickler(file.getvalue(), pickler.leaves).load()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -64,6 +75,11 @@ class _Call:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
+        # torch's loader heeds these. Its own would put a storage into /dev/shm.
+        registered = ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
+        self.dispatch_table = copyreg.dispatch_table | {
+            kind: reduce for kind, reduce in registered if reduce.__module__ != _TORCHS_REDUCERS
+        }
         super().__init__(file, protocol=4)  # 5 would keep a read-only array so, unlike torch.
         self.pieces: list[Piece] = []
         self._storages: dict[tuple[int, int], int] = {}  # Those sent whole, and their pieces.
@@ -74,6 +90,9 @@ class _Pickler(pickle.Pickler):
             return self._reduce_tensor(value)
         if type(value) is np.ndarray and value.nbytes >= LARGE and not value.dtype.hasobject:
             return self._reduce_array(value)
+        if isinstance(value, torch.UntypedStorage):
+            whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
+            return torch.Tensor.untyped_storage, (whole,)
         if isinstance(value, PackedSequence):
             self._host_only.add(id(value.batch_sizes))
         return NotImplemented
@@ -152,6 +171,32 @@ class _Unpickler(pickle.Unpickler):
         if found is _load and (device := self._device) is not None:
             return lambda saved: _load(saved).to(device)
         return found
+
+
+class _MovingPickler(pickle.Pickler):
+    """Within one process, so what is large or has no name goes by reference."""
+
+    def __init__(self, file: io.BytesIO, device: torch.device) -> None:
+        super().__init__(file)
+        self.leaves: dict[int, tuple[Any, Any]] = {}  # Each original keeps its id in use.
+        self._device = device
+
+    def persistent_id(self, value: Any) -> int | None:
+        moves = isinstance(value, torch.Tensor | PackedSequence)
+        if not moves and not isinstance(value, np.ndarray | type | types.FunctionType):
+            return None
+        if id(value) not in self.leaves:
+            self.leaves[id(value)] = value, value.to(self._device) if moves else value
+        return id(value)
+
+
+class _MovedUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, leaves: dict[int, tuple[Any, Any]]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._leaves = leaves
+
+    def persistent_load(self, key: int) -> Any:
+        return self._leaves[key][1]
 
 
 def _piece(index: int) -> torch.Tensor:

@@ -30,23 +30,21 @@ def on_host(batch: Arrived, *, pinned: bool = False) -> Any:
 def start_move(batch: Arrived, device: torch.device) -> Callable[[], Any]:
     """Returns a function that waits for the move, and gives the batch."""
     if device.type != "cuda" or not has_cuda():
-        pieces = [pickling.Piece(_host_tensor(p), p.stays_on_host) for p in batch.pieces]
-        return functools.partial(moved, batch.pickled, pieces, device)
+        return lambda: pickling.moved(on_host(batch), device)
     with torch.inference_mode(False):  # The step that gets this batch may be in another mode.
         tensors, done = _queue_upload(batch.pieces, device)
     pickled = batch.pickled
 
     def finish() -> Any:
         done.synchronize()  # So that any stream may use it, and the host cannot run far ahead.
+        # Unmapping an expandable segment, as in `empty_cache`, waits for no other stream.
+        current = torch.cuda.current_stream(device)
+        for tensor in tensors:
+            if tensor.is_cuda:
+                tensor.record_stream(current)
         return pickling.join(pickled, tensors, device)
 
     return finish
-
-
-def moved(pickled: bytes, pieces: list[pickling.Piece], device: torch.device) -> Any:
-    """By copies that block."""
-    tensors = [tensor.to("cpu" if stays else device, copy=True) for tensor, stays in pieces]
-    return pickling.join(pickled, tensors, device)
 
 
 def _host_tensor(piece: ArrivedPiece) -> torch.Tensor:
@@ -97,8 +95,11 @@ def _outlast_copies(lease: Any, pid: int) -> None:
 
 @functools.cache
 def _upload_stream(device: torch.device) -> Any:
-    """One for all loaders, since torch keeps a cache of memory for each stream."""
-    return torch.cuda.Stream(device)
+    """One for all loaders, since torch keeps a cache of memory for each stream.
+
+    torch's own come from a small pool, and a user who got the same would share that cache.
+    """
+    return torch.cuda.ExternalStream(_native.create_stream(_context(device.index)), device)
 
 
 def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[list[Any], Any]:

@@ -46,9 +46,9 @@ def run(loop: Callable[..., None], arguments: dict[str, Any], sockets: Sockets) 
             return
         queues = _Queues(sockets.orders, lane)
         functions = collate.default_collate_fn_map
-        # The worker of a worker finds its parent's function here.
         if functions[torch.Tensor] is collate.collate_tensor_fn:
             functions[torch.Tensor] = queues.stack
+        torch.UntypedStorage._new_shared = queues.new_storage
         loop(**arguments, index_queue=queues, data_queue=queues, done_event=queues)
 
 
@@ -131,8 +131,14 @@ class _Queues:
     def close(self) -> None:
         self._lane.close()
 
+    def new_storage(self, size: int, *, device: Any = "cpu") -> Any:
+        """For collation that allocates as torch's does: a copy of that, or PyG's."""
+        if torch.device(device).type != "cpu":
+            return torch.UntypedStorage(size, device=device)
+        return self._writer.empty((size,), torch.uint8, size).untyped_storage()
+
     def stack(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
-        """Takes the place of torch's collation of tensors, which allocates in /dev/shm."""
+        """In place of torch's collation of tensors. It streams large ones past the cache."""
         first = samples[0]
         if first.is_nested or first.layout is not torch.strided:
             return collate.collate_tensor_fn(samples)  # It explains why it cannot.

@@ -66,8 +66,7 @@ class Gpu:
     @functools.cached_property
     def own_stream(self) -> int:
         """For copies that the caller waits for. It is ordered behind no other stream."""
-        with self as cuda:
-            return int(check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        return _native.create_stream(self.context)
 
     def attribute(self, name: str) -> int:
         key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
