@@ -33,13 +33,13 @@ int enter_context(uintptr_t context) {
   return status;
 }
 
-// Queues the copies, and returns the driver's first failure.
+// Queues the copies, and returns the driver's first failure. `as_batch` needs pinned sources.
 // It keeps the GIL: handing that to another worker and back would take longer than these calls.
 int queue_uploads(const std::vector<uint64_t>& to, const std::vector<uint64_t>& from,
-                  std::vector<size_t> sizes, bool pinned, uintptr_t stream_handle) {
+                  std::vector<size_t> sizes, bool as_batch, uintptr_t stream_handle) {
   auto* stream = reinterpret_cast<void*>(stream_handle);
   const size_t count = std::min({to.size(), from.size(), sizes.size()});
-  if (pinned && count > 1 && driver().copy_batch) {
+  if (as_batch && count > 1 && driver().copy_batch) {
     CopyAttributes attributes;
     size_t first = 0;
     return driver().copy_batch(to.data(), from.data(), sizes.data(), count, &attributes, &first, 1,

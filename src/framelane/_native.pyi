@@ -80,7 +80,7 @@ def create_stream(context: int, /) -> int:
     """One that is ordered behind no other."""
 
 def queue_uploads(
-    to: list[int], sources: list[int], sizes: list[int], pinned: bool, stream: int, /
+    to: list[int], sources: list[int], sizes: list[int], as_batch: bool, stream: int, /
 ) -> int: ...
 
 class StackSampler:

@@ -108,7 +108,7 @@ def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[lis
     # torch hands out memory that is free in this stream's order, but the batch that had it before
     # may still be read on any other.
     follow_users = functools.partial(_native.order_streams, context, WHOLE_CONTEXT, handle)
-    tensors, targets, sources, sizes, are_pinned = [], [], [], [], True
+    tensors, targets, sources, sizes = [], [], [], []
     with torch.cuda.stream(stream):
         if torch.are_deterministic_algorithms_enabled():  # Then `empty` fills its memory.
             follow_users()
@@ -118,17 +118,16 @@ def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[lis
                 continue
             tensors.append(tensor := torch.empty(piece.shape, dtype=piece.dtype, device=device))
             if piece.size > 0:
-                pinned = _pinned_address_of(piece, device.index)
-                are_pinned = are_pinned and pinned != 0
                 targets.append(tensor.data_ptr())
-                sources.append(pinned or _address_of(piece))
+                sources.append(_pinned_address_of(piece, device.index) or _address_of(piece))
                 sizes.append(piece.size)
     for lease in {piece.memory.lease for piece in pieces}:
         if lease is not None:
             _native.add_own_stream(lease, context, handle, stream)
     follow_users()
     if not (status := _native.enter_context(context)):
-        status = _native.queue_uploads(targets, sources, sizes, are_pinned, handle)
+        # One at a time: the driver's call for a batch of such sizes blocks until they have ended.
+        status = _native.queue_uploads(targets, sources, sizes, False, handle)
         _native.leave_context()
     if status:
         raise _native.gpu_error(status)
