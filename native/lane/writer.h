@@ -144,6 +144,8 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   Error ending() const;
   Error timed_out(int64_t timeout_ns);
   Status status();
+  // For status(): why the writer has nothing to publish. Empty once it has again.
+  void set_outage(std::string_view cause);
   // The seq of the last frame that readers can see.
   uint64_t committed();
   // Whether a draft or the GPU may still write into a slot.
@@ -313,6 +315,8 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   bool owes_ending_ = false;    // It is closed, and its readers have yet to be told.
   bool awaits_shares_ = false;  // Its other readers have been told.
   bool has_let_go_ = false;     // Its transport is closed, and no longer looks at blocks.
+  decltype(WriterStatus::outage) outage_{};
+  int64_t outage_began_ns_ = 0;
 };
 
 }  // namespace framelane

@@ -296,6 +296,14 @@ bool Writer::is_filling() {
   return drafts_ > 0 || !unfinished_.empty();
 }
 
+void Writer::set_outage(std::string_view cause) {
+  if (is_inherited()) throw ending();
+  if (!is_printable(cause)) cause = "unknown";  // Or the whole status would be refused.
+  std::lock_guard lock(lock_);
+  if (outage_.view().empty()) outage_began_ns_ = now_ns();
+  outage_.assign(cause);
+}
+
 Status Writer::status() {
   if (is_inherited()) throw ending();
   Status status{};
@@ -313,6 +321,8 @@ Status Writer::status() {
   own.bytes_copied = bytes_copied_;
   own.drafts_copied = drafts_copied_;
   own.waited_ns = stalled_ns_;
+  own.outage = outage_;
+  own.outage_ns = outage_.view().empty() ? 0 : now_ns() - outage_began_ns_;
   for (const auto& block : pool_.blocks()) {
     own.pool_bytes += is_closed_ ? 0 : block->region->size;
     own.slots += is_closed_ || block->for_notes ? 0 : block->count;

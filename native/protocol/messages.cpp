@@ -106,7 +106,8 @@ Status decode_body(std::string_view fixed, std::string_view rest) {
   status.shares = take_last<ShareStatus>(rest, writer.share_count, writer.share_size);
   const size_t size = writer.reader_size;
   if (size < sizeof(ReaderStatus) || rest.size() % size != 0 || !is_terminated(writer.name) ||
-      !is_printable(writer.name.view())) {
+      !is_printable(writer.name.view()) || !is_terminated(writer.outage) ||
+      !is_printable(writer.outage.view())) {
     reject("a value is out of range");
   }
   status.readers = take_last<ReaderStatus>(rest, rest.size() / size, size);

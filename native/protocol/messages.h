@@ -142,6 +142,8 @@ struct WriterStatus {
   // The readers follow, then so many shares, and then so many senders.
   uint32_t share_count, share_size, sender_count, sender_size;
   uint64_t is_collector;  // Then this sums up its writers, and it is the only reader.
+  int64_t outage_ns;      // How long the writer's own source has been down.
+  Text<512> outage;       // Why. Empty while it is up.
 };
 
 struct Status {
@@ -174,7 +176,7 @@ using Message =
 
 static_assert(sizeof(MessageHeader) == 24 && sizeof(Join) == 440 && sizeof(Welcome) == 40);
 static_assert(sizeof(Refusal) == 512 && sizeof(AddBlock) == 16 && sizeof(DropBlocks) == 256);
-static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 536 && sizeof(WriterStatus) == 1128);
+static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 536 && sizeof(WriterStatus) == 1648);
 static_assert(sizeof(ShareStatus) == 184 && sizeof(SenderStatus) == 288);
 static_assert(sizeof(Introduction) == 272);
 

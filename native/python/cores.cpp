@@ -102,6 +102,7 @@ void bind_writer_core(nb::module_& module) {
           },
           nb::arg().none())
       .def("status", [](Writer& self) { return as_dict(self.status()); })
+      .def("set_outage", [](Writer& self, const std::string& cause) { self.set_outage(cause); })
       .def(
           "wait_for_readers",
           [](Writer& self, uint32_t count, nb::handle timeout) {

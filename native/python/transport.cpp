@@ -272,6 +272,8 @@ nb::dict as_dict(const Status& status) {
   fields["shares"] = shares;
   fields["is_collector"] = writer.is_collector != 0;
   fields["senders"] = senders;
+  fields["outage"] = writer.outage.bytes[0] ? as_text(writer.outage.view()) : nb::none();
+  fields["outage_s"] = in_seconds(writer.outage_ns);
   return fields;
 }
 

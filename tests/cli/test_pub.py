@@ -170,7 +170,6 @@ def test_a_missing_pyav_gives_the_remedy(clip, capsys, monkeypatch):
         ("cam julia --size 99999x10", "1 to 16384"),
         ("cam julia --pix-fmt gray", "rgb24 or rgba"),
         ("cam julia --device gpu", "--device"),
-        ("cam -", "need --size"),
         ("cam - --size 64x48 --pix-fmt yuv", "yuv420p"),
         ("cam - --size 63x48 --pix-fmt nv12", "even"),
         ("cam - --size 64x48 --loop", "--loop"),

@@ -11,9 +11,8 @@ from support.clips import decoded, make_clip
 from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
-from framelane.sources.decoding import VideoError
-from framelane.sources.pixel_formats import RGB
-from framelane.sources.streams import read_stream
+from framelane.sources.decoding import Settings, VideoError
+from framelane.sources.streams import Stream
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -109,7 +108,7 @@ def test_a_dropped_connection_is_an_error(server, tmp_path, capsys):
 def test_a_stream_that_falls_silent_is_an_error(server, tmp_path, length):
     make_clip(tmp_path / "live.ts", times_ms=range(0, 40 * length, 40))
     with pytest.raises(VideoError, match=r"has sent nothing for 0\.5 s"):
-        list(read_stream(f"{server.url}/stall/live.ts", RGB, silence_s=0.5))
+        list(Stream(f"{server.url}/stall/live.ts", Settings(), silence_s=0.5).play())
 
 
 def test_a_signal_ends_the_wait_for_a_stream(server, tmp_path):
@@ -125,9 +124,9 @@ def test_ffmpeg_may_still_log_once_python_has_ended():
     """libc's exit handlers run after Python's, as a thread that is stuck in a stream may."""
     program = """if True:
         import ctypes, av.format
-        from framelane.sources.tls import reporting_refusals
+        from framelane.sources.ffmpeg_log import watching_log
 
-        unfinished = reporting_refusals("stream")
+        unfinished = watching_log("stream")
         unfinished.__enter__()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(unfinished))
         log = ctypes.CDLL(av.format.__file__).av_log

@@ -14,9 +14,8 @@ import pytest
 from support.clips import decoded, make_clip
 from support.commands import refusal, run_here
 
-from framelane.sources.decoding import VideoError
-from framelane.sources.pixel_formats import RGB
-from framelane.sources.streams import read_stream
+from framelane.sources.decoding import Settings, VideoError
+from framelane.sources.streams import Stream
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +56,10 @@ def read(request, certificates, monkeypatch):
     if request.param == "the system's store":
         monkeypatch.setenv("SSL_CERT_FILE", str(ca_file))
         ca_file = None
-    return lambda url: [p.pixels for p, _ in read_stream(url, RGB, ca_file=ca_file)]
+    settings = Settings(ca_file=ca_file)
+    return lambda url: [
+        each.frame.to_ndarray(format="rgb24") for each in Stream(url, settings).play()
+    ]
 
 
 class Files(http.server.SimpleHTTPRequestHandler):

@@ -36,6 +36,8 @@ inline Status example_status() {
   writer.gpu_ordinal = -1;
   writer.is_collector = 1;
   writer.name.assign("cam");
+  writer.outage_ns = 10;
+  writer.outage.assign("unplugged");
   ReaderStatus& reader = status.readers.emplace_back();
   reader.join = example_join();
   reader.join.mode = Mode::kRecent;

@@ -24,6 +24,7 @@ def status(count=1, padding=b""):
     reader, share, sender = (one + padding for one in (READER_STATUS, SHARE_STATUS, SENDER_STATUS))
     counts = count, len(share), count, len(sender)
     fixed = struct.pack("<8QqiI1024s4IQ", *range(1, 10), -1, len(reader), b"cam", *counts, 1)
+    fixed += struct.pack("<q512s", 10, b"unplugged")
     return 9, fixed, count * reader + count * share + count * sender
 
 

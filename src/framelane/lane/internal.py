@@ -11,6 +11,7 @@ import numpy as np
 
 from framelane import _native
 from framelane._native import Channel, ReaderSet
+from framelane._text import printable
 from framelane.errors import Error
 from framelane.lane import endings
 from framelane.lane.address import Address
@@ -51,6 +52,7 @@ __all__ = [
     "raw_arrays",
     "reset_timestamp",
     "scalars_by_name",
+    "set_outage",
     "set_timestamp",
     "skip",
 ]
@@ -122,6 +124,11 @@ def loan_like(layout: Layout, writer: Writer) -> Draft:
 def skip(writer: Writer, count: int) -> None:
     """Leave a gap in the seqs, which readers count as dropped."""
     writer._skipped = min(writer._skipped + count, _MAX_SKIPPED)
+
+
+def set_outage(writer: Writer, cause: str | None) -> None:
+    """Say in its statistics why its source is down, or with None that it is up again."""
+    writer._core.set_outage(printable(cause or ""))
 
 
 def fail(writer: Writer, cause: str | None) -> None:

@@ -86,6 +86,10 @@ class WriterStats:
     is_collector: bool = False
     """From `lanes()`: this sums up the `senders` of a collector, which is the only reader."""
     senders: tuple[SenderStats, ...] = ()
+    outage: str | None = None
+    """Why the source of `framelane pub --reconnect` is down, while it is."""
+    outage_s: float = 0
+    """How long it has been down."""
 
 
 def writer_stats(fields: dict[str, Any]) -> WriterStats:

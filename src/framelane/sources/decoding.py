@@ -1,35 +1,76 @@
-"""What files, images, streams and cameras share: opening with PyAV, decoding, and timing."""
+"""What files, pipes, streams and cameras share: opening with PyAV, decoding, and timing."""
 
-from collections.abc import Iterator
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numpy.typing import NDArray
-
 from framelane.errors import Error
+from framelane.sources.ffmpeg_options import is_decoder_option, is_input_option
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import Packet, VideoCodecContext, VideoFrame, VideoStream
     from av.container import InputContainer
 
+# Or FFmpeg holds back seconds of a live source to count its rate, and then gives them in a burst.
+LOW_DELAY = {"fpsprobesize": "0"}
 _FALLBACK_RATE = 25
 # FFmpeg would play these as pictures of text.
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
 # Other formats only guess their duration, so it says nothing about a missing end.
-_FORMATS_WITH_A_DURATION = {"mov", "matroska", "flv"}
+_FORMATS_WITH_A_DURATION = {"mov", "matroska", "flv", "rtsp"}
 _DURATION_SLACK_S = 0.25
 _AVI_UNKNOWN_LENGTH = 1 << 30  # What FFmpeg declares when it writes to a pipe.
+# WebM keeps alpha beside the picture, where FFmpeg's own decoders do not look.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_TS_PACKET_SIZES = (188, 192, 204)
+_TS_SYNC = 0x47
+TAIL_BYTES = 2 * max(_TS_PACKET_SIZES)
 
 
 class VideoError(Error):
     """A source cannot be read. The message names it and the cause."""
 
 
-class Picture(NamedTuple):
-    pixels: NDArray[Any]
-    """Contiguous, and by default RGB. The size may change between pictures."""
+class NotAVideo(VideoError):
+    """FFmpeg finds no moving pictures in it."""
+
+
+class Refused(VideoError):
+    """A password, a certificate or an option is wrong, so trying again is unlikely to help."""
+
+
+class Settings(NamedTuple):
+    """How to open and decode a source."""
+
+    options: Mapping[str, str] = {}
+    """The user's, for FFmpeg."""
+    keeps_alpha: bool = False
+    ca_file: Path | None = None
+    say: Callable[[str], None] = lambda _: None
+    """Shows a notice. It gets the same one again whenever the source is opened again."""
+
+
+class Video(NamedTuple):
+    """An open source."""
+
+    name: str
+    container: "InputContainer"
+    stream: "VideoStream"
+    decoder: "VideoCodecContext"
+
+
+class Decoded(NamedTuple):
+    frame: "VideoFrame"
+    """As the decoder gave it. Its size and format may differ from the last one's."""
     seconds: float
-    """When to show it, counted from the first picture. It always grows, also across loops."""
+    """When to show it, counted from the first frame. It always grows, also across openings."""
+    pixel_aspect: Fraction | None
+    is_live: bool
+    """Whether the sender sets the pace."""
 
 
 class Timeline:
@@ -37,22 +78,72 @@ class Timeline:
 
     def __init__(self) -> None:
         self._seconds: Fraction | None = None  # A sum of floats would drift.
+        self._last_arrival = 0.0
 
     def place(
-        self, stream: "VideoStream", frames: Iterator["VideoFrame"]
-    ) -> Iterator[tuple["VideoFrame", float]]:
-        gap, previous = _usual_gap(stream), None
+        self, video: Video, frames: Iterator["VideoFrame"], *, is_live: bool = False
+    ) -> Iterator[Decoded]:
+        stream = video.stream
+        gap, previous, is_first = _usual_gap(stream), None, True
+        time_base, aspect = stream.time_base, stream.sample_aspect_ratio
         # AVI stores no presentation times, and FFmpeg's guesses are out of order with B-frames.
-        is_avi = stream.container.format.name == "avi"
+        is_avi = video.container.format.name == "avi"
         for frame in frames:
             ticks = frame.dts if is_avi else frame.pts
-            stamp = None if ticks is None or not frame.time_base else ticks * frame.time_base
             # Raw streams have no stamps, and in joined files they start again.
-            if stamp is not None and previous is not None and stamp > previous:
-                gap = stamp - previous
-            previous = stamp
-            self._seconds = Fraction() if self._seconds is None else self._seconds + gap
-            yield frame, float(self._seconds)
+            if ticks is not None and previous is not None and ticks > previous and time_base:
+                gap = (ticks - previous) * time_base
+            previous, arrival = ticks, time.monotonic()
+            if self._seconds is None:
+                self._seconds = Fraction()
+            elif is_first and is_live:  # The outage took time too.
+                self._seconds += max(
+                    gap, Fraction(round(1e3 * (arrival - self._last_arrival)), 1000)
+                )
+            else:
+                self._seconds += gap
+            self._last_arrival, is_first = arrival, False
+            # After a short look at a live source, only the decoder may know it.
+            pixel_aspect = aspect or video.decoder.sample_aspect_ratio
+            yield Decoded(frame, float(self._seconds), pixel_aspect, is_live)
+
+
+@contextlib.contextmanager
+def open_video(
+    name: str, place: Any, settings: Settings, defaults: Mapping[str, str], **arguments: Any
+) -> Iterator[Video]:
+    """Opens every kind of source, and sets up its decoder. The user's options beat `defaults`.
+
+    Raises:
+        VideoError: it has no video that can be decoded.
+        FFmpegError: it cannot be opened.
+    """
+    with open_input(place, options={**defaults, **settings.options}, **arguments) as container:
+        if (stream := find_video(name, container)) is None:
+            raise NotAVideo(f'"{name}" is not a video')
+        decoder = _decoder_for(stream, settings)
+        is_url = isinstance(place, str) and "://" in place
+        for key in settings.options:
+            if not (is_decoder_option(key) or is_input_option(key, container, is_url)):
+                settings.say(f'FFmpeg has no use for "-o {key}" with "{name}".')
+        try:
+            yield Video(name, container, stream, decoder)
+        finally:
+            # Waits for the decoder's threads, which need the GIL to log. PyAV 18.0 would hold it
+            # while it frees them.
+            decoder.flush_buffers()
+
+
+def _decoder_for(stream: "VideoStream", settings: Settings) -> "VideoCodecContext":
+    from av import CodecContext
+
+    decoder: Any = stream.codec_context
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if settings.keeps_alpha and tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
+        usual, decoder = decoder, CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
+        decoder.colorspace, decoder.color_range = usual.colorspace, usual.color_range
+    decoder.options = dict(settings.options)
+    return decoder  # type: ignore[no-any-return]
 
 
 def require_pyav() -> None:
@@ -62,13 +153,13 @@ def require_pyav() -> None:
         raise VideoError('decoding needs PyAV: pip install "framelane[media]"') from None
 
 
-def open_input(url: str, **arguments: Any) -> "InputContainer":
+def open_input(place: Any, **arguments: Any) -> "InputContainer":
     import av
 
     # Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is told otherwise.
     if int(av.__version__.partition(".")[0]) < 19:
         arguments["metadata_errors"] = "replace"
-    container: InputContainer = av.open(url, "r", **arguments)
+    container: InputContainer = av.open(place, "r", **arguments)
     return container
 
 
@@ -89,24 +180,28 @@ def find_video(name: object, container: "InputContainer") -> "VideoStream | None
 
 
 def decode_whole(
-    name: object, container: "InputContainer", stream: "VideoStream"
+    video: Video, *, is_live: bool = False, length: Callable[[], int] = lambda: 0
 ) -> Iterator["VideoFrame"]:
-    """FFmpeg takes a file that was cut short for a shorter one, so this checks how it ends."""
+    """FFmpeg takes a file that was cut short for a shorter one, so this checks how it ends.
+
+    `length` gives its count of bytes, once they have all been read.
+    """
     from av import InvalidDataError
 
-    # Several frames at once, which would delay a live source.
-    stream.codec_context.thread_type = "AUTO"
-    frames, reached_s, ends_mid_packet = 0, 0.0, False
-    for packet in container.demux():  # Every stream, since the sound may outlast the pictures.
-        if packet.size:
-            ends_mid_packet = packet.is_corrupt
-        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
-            end = (ticks + (packet.duration or 0)) * packet.time_base
-            reached_s = max(reached_s, float(end))
-        if packet.stream.index != stream.index:
-            continue
+    name, container, stream, decoder = video
+    if not is_live:  # Several frames at once, which delays each.
+        decoder.thread_type = "AUTO"
+    frames, reached_s, reached_byte, ends_mid_packet = 0, 0.0, 0, False
+    for packet in _packets(container):  # Every stream, since the sound may outlast the pictures.
+        if packet is not None:
+            ends_mid_packet, reached_byte = packet.is_corrupt, (packet.pos or 0) + packet.size
+            if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = (ticks + (packet.duration or 0)) * packet.time_base
+                reached_s = max(reached_s, float(end))
+            if packet.stream_index != stream.index or not packet.size:
+                continue
         try:
-            decoded = stream.decode(packet)
+            decoded = decoder.decode(packet)
         except InvalidDataError:
             if frames:
                 raise truncated(name, f"decoding fails after {frames} frames") from None
@@ -115,9 +210,52 @@ def decode_whole(
         yield from decoded
     if frames == 0:
         raise truncated(name, "no picture in it can be decoded")
+    if container.format.name == "yuv4mpegpipe":  # Nothing follows its last whole frame.
+        ends_mid_packet = reached_byte < length()
     slack_s = _DURATION_SLACK_S + 2 * _usual_gap(stream)
     if ends_mid_packet or reached_s + slack_s < _declared_seconds(container, stream):
         raise truncated(name, f"it breaks off after {frames} frames")
+
+
+def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFrame"]:
+    """A damaged packet is passed over, since the next key frame repairs the picture."""
+    from av import InvalidDataError
+
+    name, container, stream, decoder = video
+    frame, last_heard = None, time.monotonic()
+    for packet in _packets(container):
+        is_video = packet is not None and packet.stream_index == stream.index and packet.size
+        # Sound may go on without pictures, and FFmpeg takes some timeouts for the end.
+        if not is_video and time.monotonic() - last_heard >= silence_s:
+            raise VideoError(f'"{name}" has sent no picture for {silence_s:g} s')
+        if is_video or packet is None:
+            with contextlib.suppress(InvalidDataError):
+                for frame in decoder.decode(packet):
+                    yield frame
+            last_heard = time.monotonic()
+    if frame is None:
+        raise VideoError(f'"{name}" ended with no picture that can be decoded')
+
+
+def _packets(container: "InputContainer") -> Iterator["Packet[Any] | None"]:
+    """Those of all streams, and then None, which drains a decoder."""
+    for packet in container.demux():
+        # PyAV ends with an empty packet for each stream, and fails on one that began midway.
+        if not packet.size and packet.pts is None and packet.dts is None:
+            break
+        yield packet
+    yield None
+
+
+def require_whole_packets(video: Video, tail: bytes) -> None:
+    """MPEG-TS declares no length, but a cut seldom falls between two of its packets."""
+    if video.container.format.name != "mpegts":
+        return
+    # The 4 further bytes of a Blu-ray's packet come before it, and the 16 of DVB's after it.
+    for size, last in zip(_TS_PACKET_SIZES, (188, 188, 204), strict=True):
+        if set(tail[-last::-size]) == {_TS_SYNC}:
+            return
+    raise truncated(video.name, "it ends within a packet")
 
 
 def truncated(name: object, symptom: str) -> VideoError:

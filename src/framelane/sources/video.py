@@ -1,49 +1,150 @@
-"""Video files as upright pictures, decoded by PyAV."""
+"""Video files and pipes, decoded by PyAV."""
 
 import contextlib
+import io
 import os
 import stat
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from framelane.sources.conversion import to_pixels
+from numpy.typing import NDArray
+
+from framelane.sources.conversion import convert
 from framelane.sources.decoding import (
-    Picture,
+    LOW_DELAY,
+    TAIL_BYTES,
+    Decoded,
+    NotAVideo,
+    Settings,
     Timeline,
     VideoError,
     decode_whole,
-    find_video,
     open_input,
+    open_video,
     require_pyav,
+    require_whole_packets,
     truncated,
 )
+from framelane.sources.ffmpeg_log import watching_log
 from framelane.sources.pixel_formats import RGB, Form
+from framelane.sources.tls import require_certificates
 
 if TYPE_CHECKING:
     from av.container import InputContainer
 
 _SIGNATURES = (b"ftyp", b"\x1a\x45\xdf\xa3", b"AVI ")  # MP4, Matroska and AVI.
+# y4m, NUT, and MPEG-TS that begins with a table. Raw pixels will not begin like these.
+_PIPE_SIGNATURES = (
+    b"YUV4MPEG2 ",
+    b"nut/multimedia container",
+    b"G@\x11\x10\0",
+    b"G@\0\x10\0\0\xb0",
+)
+_PIPE = "standard input"
+
+
+class Picture(NamedTuple):
+    pixels: NDArray[Any]
+    seconds: float
 
 
 def read_video(
     path: str | os.PathLike[str], form: Form = RGB, *, loop: bool = False
 ) -> Generator[Picture, None, None]:
-    """Yield the pictures of a video file as fast as they decode, without end if `loop`.
+    """Like `decode_file`, with each frame as an upright array."""
+    for decoded in decode_file(Path(path), Settings(), loop=loop):
+        yield Picture(convert(decoded.frame, form).pixels, decoded.seconds)
+
+
+def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterator[Decoded]:
+    """Yield the frames of a video file as fast as they decode, without end if `loop`.
 
     Raises:
         VideoError: PyAV is missing, or the file is no readable video. This comes from the
-            iteration: a truncated file first yields the pictures that it has.
+            iteration: a truncated file first yields the frames that it has.
     """
-    path, timeline = Path(path), Timeline()
+    require_pyav()
+    from av import FFmpegError
+
+    # Otherwise FFmpeg takes what comes before a colon for a protocol, and %d for a number.
+    place, defaults = f"file:{path.absolute()}", {"pattern_type": "none"}
+    if settings.options:  # They may let a playlist reach servers.
+        defaults |= require_certificates(settings.ca_file)
+    timeline = Timeline()
     while True:
-        with open_file(path) as container:
-            if (stream := find_video(path, container)) is None:
-                raise _unrecognized(path)
-            for frame, seconds in timeline.place(stream, decode_whole(path, container, stream)):
-                yield Picture(to_pixels(frame, form), seconds)
+        if not _first_bytes(path):
+            raise VideoError(f'"{path}" is empty')
+        video = None
+        try:
+            with (
+                watching_log(str(path)) as log,
+                open_video(str(path), place, settings, defaults) as video,
+            ):
+                frames = decode_whole(video, length=lambda: path.stat().st_size)
+                for decoded in timeline.place(video, frames):
+                    log.check()
+                    yield decoded
+                require_whole_packets(video, _last_bytes(path))
+        except (FFmpegError, NotAVideo) as error:
+            if video is None or isinstance(error, NotAVideo):
+                raise _unrecognized(path) from None
+            raise truncated(path, f'FFmpeg says "{error.strerror}"') from None
         if not loop:
             return
+
+
+def describes_itself(head: bytes) -> bool:
+    """Whether a pipe that begins so holds a video, rather than raw pixels."""
+    return head.startswith(_PIPE_SIGNATURES)
+
+
+def decode_pipe(pipe: io.BufferedReader, settings: Settings) -> Iterator[Decoded]:
+    """Yield frames as they arrive. Raises VideoError if the pipe holds no video, or breaks off."""
+    require_pyav()
+    from av import FFmpegError
+
+    defaults = LOW_DELAY | require_certificates(settings.ca_file)
+    if not settings.options:
+        defaults["protocol_whitelist"] = "none"  # A piped playlist reaches no file or server.
+    source, video = _Pipe(pipe), None
+    try:
+        with (
+            watching_log(_PIPE) as log,
+            open_video(_PIPE, source, settings, defaults, buffer_size=1 << 20) as video,
+        ):
+            frames = decode_whole(video, is_live=True, length=lambda: source.count)
+            for decoded in Timeline().place(video, frames, is_live=True):
+                log.check()
+                yield decoded
+            require_whole_packets(video, source.tail)
+    except (FFmpegError, NotAVideo) as error:
+        if video is None or isinstance(error, NotAVideo):
+            raise VideoError(
+                f"{_PIPE} is not a video such as y4m, NUT or MPEG-TS. Raw frames need --size, "
+                "such as --size 1280x720."
+            ) from None
+        raise truncated(_PIPE, f'FFmpeg says "{error.strerror}"') from None
+
+
+class _Pipe:
+    """Gives FFmpeg what has arrived without waiting for more, and remembers how it ended."""
+
+    def __init__(self, pipe: io.BufferedReader) -> None:
+        self._pipe = pipe
+        self.count, self.tail = 0, b""
+
+    def read(self, size: int) -> bytes:
+        data = self._pipe.read1(size)
+        self.count += len(data)
+        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        return data
+
+
+def _last_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+        return file.read(TAIL_BYTES)
 
 
 @contextlib.contextmanager

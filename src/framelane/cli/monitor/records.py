@@ -72,6 +72,8 @@ class Lane(msgspec.Struct, kw_only=True):
     shares: list[Share] = []
     is_collector: bool = False  # Then it sums up `senders`, and `pid` is its only reader's.
     senders: list[Sender] = []
+    outage: str | None = None  # Why its source is down,
+    outage_s: float = 0  # and for how long it has been.
 
     def members_of(self, share: Share) -> list[Reader]:
         return [reader for reader in self.readers if reader.share == share.name]

@@ -4,12 +4,16 @@ from collections.abc import Iterator
 
 from framelane._text import counted
 from framelane.cli.monitor.records import Lane, Reader, Sender, Share
+from framelane.cli.text import long_duration
 
 NOTABLE_SHARE = 0.01
 
 
 def explain_stalls(lanes: list[Lane]) -> Iterator[str]:
-    """A sentence for each writer that is held up, the worst first."""
+    """A sentence for each source that is down, and each writer that is held up, the worst first."""
+    for lane in lanes:
+        if lane.outage is not None:
+            yield f'"{lane.name}" has been down for {long_duration(lane.outage_s)}: {lane.outage}'
     waiting = [lane for lane in lanes if (lane.wait_share or 0) >= NOTABLE_SHARE]
     waiting.sort(key=lambda lane: -round(lane.wait_share or 0, 1))  # Rounded, to keep them still.
     # Each process that waits, and the lane for which it does.

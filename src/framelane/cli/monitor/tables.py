@@ -90,11 +90,12 @@ def nothing_found() -> Text:
 
 
 def _lane_rows(lane: Lane) -> Iterator[Row]:
+    rate = _figure(lane.frames_per_s, _per_second, "bold")
     yield {
         "LANE": cell(lane.name, "bold cyan"),
         "PID": _pid(lane.pid),
         "MODE": cell(lane.device, "cyan"),
-        "FRAMES/S": _figure(lane.frames_per_s, _per_second, "bold"),
+        "FRAMES/S": cell("down", "bold red") if lane.outage else rate,
         "BANDWIDTH": _figure(lane.bytes_per_s, _bandwidth),
         "MEMORY": _figure(lane.pool_bytes, size),
         "STALL": _share(lane.wait_share, "yellow"),

@@ -12,6 +12,8 @@ DEFAULT_RATE = 30
 
 
 class Job(NamedTuple):
+    """One source and its lane."""
+
     lane: str
     source: str
     form: Form
@@ -19,6 +21,12 @@ class Job(NamedTuple):
     fps: float | None
     loop: bool
     ca_file: Path | None
+    reconnect: bool
+    max_fps: float | None
+    stride: int | None
+    options: dict[str, str]
+    frames: int | None
+    readers: int
 
     @property
     def is_fmvk(self) -> bool:
@@ -31,10 +39,12 @@ class Job(NamedTuple):
 
 class Cue(NamedTuple):
     content: Any
-    """A filled draft, or an array to copy."""
+    """A `Decoded` frame, or else a filled draft or an array to copy."""
     seconds: float
     is_live: bool = False
     """Whether it is due at once, because something else sets the pace."""
+    meta: dict[str, Any] | None = None
+    """That of a draft or an array, but for its time."""
 
 
 Source = Callable[[fl.Writer], Iterator[Cue]]
