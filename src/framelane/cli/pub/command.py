@@ -133,7 +133,9 @@ def pub(
     from framelane.cli.pub.records import Job
 
     shared = form, device, fps, loop, ca_file, reconnect, max_fps, stride, options, frames
-    publishers = publish([Job(*pair, *shared, wait_for_readers) for pair in sources.items()])
+    publishers = publish(
+        [Job(lane, source, *shared, wait_for_readers) for lane, source in sources.items()]
+    )
     failures = {each.job.lane: each.error for each in publishers if each.error is not None}
     if failures and len(sources) == 1:
         raise failures.popitem()[1]
