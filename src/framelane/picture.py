@@ -1,6 +1,7 @@
 """Reads an array as a picture: colour, grey, YUV, depth, a mask, or a tensor of one of those."""
 
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,9 @@ from numpy.typing import NDArray
 
 from framelane.errors import Error
 
+# The matrices that meta can name, with their codes in ITU-T H.273, which are FFmpeg's too.
+COLOR_SPACES = {"bt601": 5, "bt709": 1, "bt2020": 9}
+_MAX_PIXEL_ASPECT = 16
 _YUV_FORMATS = ("nv12", "nv21", "yuv420p", "yuvj420p")
 # Where red, green and blue are in a pixel, by the start of FFmpeg's name for the format.
 _CHANNEL_ORDERS = {"bgr": (2, 1, 0), "argb": (1, 2, 3), "abgr": (3, 2, 1)}
@@ -38,9 +42,10 @@ def to_rgb(
 ) -> NDArray[np.uint8]:
     """`array` as a private, contiguous uint8 RGB array of shape (height, width, 3).
 
-    `array` is NumPy or a View on any device. `meta["pix_fmt"]` is heeded where it fits the array.
-    Of a batch, the first picture is taken. With `max_size`, a width and a height, only every n-th
-    row and column is read, so that the result fits.
+    `array` is NumPy or a View on any device. The keys of docs/pictures.md in `meta` are heeded
+    where they fit the array, and the result has square pixels. Of a batch, the first picture is
+    taken. With `max_size`, a width and a height, only every n-th row and column is read, so that
+    the result fits.
 
     Raises:
         NotAPicture: the array's shape or type is no picture's.
@@ -62,14 +67,20 @@ def render(array: Any, meta: Any = None, max_size: tuple[int, int] | None = None
     pixels = (array if isinstance(array, np.ndarray) else array.copy())[(0,) * batch_axes]
     pixels = pixels[..., None] if channel_axis is None else np.moveaxis(pixels, channel_axis, -1)
     rows, width, channels = pixels.shape
+    aspect = pixel_aspect_of(meta)
+    across, down = max(aspect, 1), max(1 / aspect, 1)  # Stretching loses nothing.
+    if max_size is not None:
+        max_size = max(max_size[0] // across, 1), max(max_size[1] // down, 1)
 
     is_yuv_shape = (channels, dtype, rows % 3, width % 2) == (1, "uint8", 0, 0)
     if pix_fmt in _YUV_FORMATS and is_yuv_shape:
-        rgb, reading = _from_yuv(pixels[..., 0], pix_fmt, max_size)
+        rgb, reading = _from_yuv(pixels[..., 0], pix_fmt, meta, max_size)
     else:
         step = _step(width, rows, max_size)
         pixels = pixels[::step, ::step]
         rgb, reading = (_from_plane if channels == 1 else _from_colour)(pixels, pix_fmt)
+    if aspect != 1:
+        rgb = resized(rgb, round(rgb.shape[1] * across), round(len(rgb) * down))
     if channel_axis == 0 and channels > 1:
         reading += ", channels first"
     if (count := math.prod(shape[:batch_axes])) > 1:
@@ -80,6 +91,31 @@ def render(array: Any, meta: Any = None, max_size: tuple[int, int] | None = None
 def is_picture(array: Any) -> bool:
     """Whether `to_rgb` takes `array`. It looks at the shape and the type only."""
     return _find_axes(tuple(array.shape), str(array.dtype)) is not None
+
+
+def colors_of(meta: Any) -> tuple[str, str]:
+    """The matrix and the range of a YUV frame. A value that is not known counts as missing."""
+    tags = meta if isinstance(meta, dict) else {}
+    space = str(tags.get("color_space"))
+    is_full = tags.get("color_range") == "full" or tags.get("pix_fmt") == "yuvj420p"
+    return space if space in COLOR_SPACES else "bt601", "full" if is_full else "limited"
+
+
+def pixel_aspect_of(meta: Any) -> Fraction:
+    """A pixel's width over its height. It is 1 unless `meta` gives one that can be believed."""
+    match meta:
+        case {"pixel_aspect": [int(width), int(height)]} if (
+            0 < max(width, height) <= _MAX_PIXEL_ASPECT * min(width, height)
+        ):
+            return Fraction(width, height)
+    return Fraction(1)
+
+
+def resized(rgb: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:
+    from av import VideoFrame
+
+    frame = VideoFrame.from_ndarray(rgb, "rgb24")
+    return np.ascontiguousarray(frame.to_ndarray(width=width, height=height, threads=1), np.uint8)
 
 
 def _find_axes(shape: tuple[int, ...], dtype: str) -> tuple[int, int | None] | None:
@@ -101,7 +137,9 @@ def _step(width: int, height: int, max_size: tuple[int, int] | None) -> int:
     return 1 if max_size is None else math.ceil(max(width / max_size[0], height / max_size[1]))
 
 
-def _from_yuv(packed: NDArray[Any], pix_fmt: str, max_size: tuple[int, int] | None) -> Rendering:
+def _from_yuv(
+    packed: NDArray[Any], pix_fmt: str, meta: Any, max_size: tuple[int, int] | None
+) -> Rendering:
     from av import VideoFrame
 
     height, width = len(packed) * 2 // 3, packed.shape[1]
@@ -113,7 +151,9 @@ def _from_yuv(packed: NDArray[Any], pix_fmt: str, max_size: tuple[int, int] | No
     rows, columns = np.arange(0, height, step) // 2, np.arange(0, width, step) // 2
     u, v = chroma[:: -1 if pix_fmt == "nv21" else 1, rows].take(columns, 2)
     planes = np.stack([packed[:height:step, ::step], u, v])
-    frame = VideoFrame.from_ndarray(planes, "yuvj444p" if pix_fmt == "yuvj420p" else "yuv444p")
+    frame = VideoFrame.from_ndarray(planes, "yuv444p")
+    space, color_range = colors_of(meta)
+    frame.colorspace, frame.color_range = COLOR_SPACES[space], 2 if color_range == "full" else 1
     rgb = frame.to_ndarray(format="rgb24", threads=1)
     return Rendering(np.ascontiguousarray(rgb, np.uint8), pix_fmt.upper())
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
 from framelane.lane.internal import arrays_by_name
-from framelane.picture import NotAPicture, to_rgb
+from framelane.picture import NotAPicture, resized, to_rgb
 from framelane.recording import RecordingError
 
 _TICKS_PER_S = 90_000
@@ -159,7 +159,7 @@ def _pts_of(frame: Frame) -> float | None:
 def _letterbox(pixels: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:
     scale = min(width / pixels.shape[1], height / pixels.shape[0])
     rows, columns = (max(round(side * scale), 1) for side in pixels.shape[:2])
-    scaled = av.VideoFrame.from_ndarray(pixels, "rgb24").to_ndarray(width=columns, height=rows)
+    scaled = resized(pixels, columns, rows)
     canvas = np.zeros((height, width, 3), np.uint8)
     top, left = (height - rows) // 2, (width - columns) // 2
     canvas[top : top + rows, left : left + columns] = scaled

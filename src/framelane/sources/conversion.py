@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from framelane.picture import COLOR_SPACES
 from framelane.sources.decoding import VideoError
-from framelane.sources.pixel_formats import COLOR_SPACES, PIXEL_FORMATS, Form, shape_of
+from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -25,6 +26,8 @@ _TRANSPOSITIONS = {
 # By the codes of ITU-T H.273, which FFmpeg uses. 2 is untagged.
 _SOURCE_SPACES = {2: "bt601", 6: "bt601"} | {code: name for name, code in COLOR_SPACES.items()}
 _FULL_RANGE = 2
+# FFmpeg makes float colour only in planes, which PyAV then interleaves.
+_PLANAR_FLOATS = {"rgbf32le": "gbrpf32le", "rgbaf32le": "gbrapf32le"}
 _per_thread = threading.local()
 
 
@@ -131,7 +134,7 @@ def _reformatted(frame: "VideoFrame", plan: Plan) -> "VideoFrame":
         frame,
         width,
         height,
-        plan.pix_fmt,
+        _PLANAR_FLOATS.get(plan.pix_fmt, plan.pix_fmt),
         dst_colorspace=None if space in (None, plan.source_space) else COLOR_SPACES[space],
         src_color_range=frame.color_range,
         dst_color_range="MPEG" if space else "JPEG",

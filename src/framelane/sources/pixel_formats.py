@@ -17,14 +17,15 @@ PIXEL_FORMATS = {
     "rgba": PixelFormat("uint8", (4,)),
     "bgra": PixelFormat("uint8", (4,)),
     "rgb48le": PixelFormat("uint16", (3,)),
+    "rgba64le": PixelFormat("uint16", (4,)),
+    "rgbf32le": PixelFormat("float32", (3,)),
+    "rgbaf32le": PixelFormat("float32", (4,)),
     "gray": PixelFormat("uint8"),
     "gray16le": PixelFormat("uint16"),
     "grayf32le": PixelFormat("float32"),
     "nv12": PixelFormat("uint8", is_planar=True),
     "yuv420p": PixelFormat("uint8", is_planar=True),
 }
-# The matrices that meta can name, with their codes in ITU-T H.273, which are FFmpeg's too.
-COLOR_SPACES = {"bt601": 5, "bt709": 1, "bt2020": 9}
 
 
 class Form(NamedTuple):

@@ -1,0 +1,281 @@
+"""Decoding image files to their stored values, each format with a library that keeps them."""
+
+import logging
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framelane.sources.decoding import VideoError, truncated
+
+MAX_PIXELS = 16384 * 16384
+_ORIENTATION_TAG = 274
+_PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[14f]\s", re.S)
+# Pillow has more, of which some start other programs.
+_PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "PPM")
+_NETPBM_HEADER = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d{1,10})" * 3 + rb"\s")
+# The libraries raise the same types for damage as for what they lack.
+_LACKING = re.compile(r"unsupported|not supported|cannot handle|requires", re.I)
+_CMYK_NOTICE = "CMYK becomes RGB, with no colour profile."
+
+Say = Callable[[str], None]
+
+
+class Page(NamedTuple):
+    pixels: NDArray[Any]
+    """(height, width, channels). One channel is grey, three are RGB, and four are RGBA."""
+    orientation: object = 1
+    """As in EXIF."""
+    white: int | None = None
+    """The largest value, where it is less than that of the type."""
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def read_pages(path: Path, say: Say) -> Iterator[Page]:
+    """The content tells the format, whatever the suffix.
+
+    Raises:
+        VideoError: the file is unreadable, too large, unsupported or damaged.
+    """
+    try:
+        if path.exists() and not path.is_file():  # Opening a pipe would wait.
+            raise VideoError(f'"{path}" is not a regular file')
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise VideoError(f'"{path}" does not exist') from None
+    except OSError as error:
+        raise VideoError(f'"{path}" cannot be read: {error.strerror}') from None
+    with file:
+        if not (head := file.peek(32)):
+            raise VideoError(f'"{path}" is empty')
+        try:
+            yield from _decoder_for(head)(file, say)
+        except ModuleNotFoundError as error:
+            raise VideoError(f'images need {error.name}: pip install "framelane[media]"') from None
+        except _TooLarge:
+            limit = f"an image has at most {MAX_PIXELS:,} pixels, or 4 times as many values"
+            raise VideoError(f'"{path}" is too large: {limit}') from None
+        except MemoryError:
+            raise VideoError(f'"{path}" does not fit in memory') from None
+        except Exception as error:  # Decoders fail on bad bytes in every way.
+            cause = " ".join(str(error).split()) or type(error).__name__
+            if isinstance(error, NotImplementedError | ImportError) or _LACKING.search(cause):
+                raise VideoError(f'"{path}" is unsupported: {cause}') from None
+            raise truncated(path, cause) from None
+
+
+def is_animation(path: Path) -> bool:
+    """Whether it is a GIF of several frames. What is wrong with a file is told on reading it."""
+    try:
+        from PIL import Image
+
+        with Image.open(path, formats=["GIF"]) as image:
+            return bool(getattr(image, "is_animated", False))
+    except Exception:
+        return False
+
+
+def _decoder_for(head: bytes) -> Callable[[BinaryIO, Say], Iterator[Page]]:
+    if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return _tiff_pages
+    if head.startswith(b"v/1\x01"):
+        return _exr_pages
+    if re.match(rb"P[2356][\s#]", head):
+        return _netpbm_pages
+    if _PILLOW_SIGNATURES.match(head):
+        return _pillow_pages
+    raise NotImplementedError("its content is in none of the image formats that can be read")
+
+
+def _check_size(width: int, height: int, channels: int = 1) -> None:
+    if width * height * max(channels, 4) > 4 * MAX_PIXELS:
+        raise _TooLarge
+    if width < 1 or height < 1:
+        raise ValueError(f"its size is {width}x{height}")
+
+
+def _grey_alpha_to_rgba(pixels: NDArray[Any]) -> NDArray[Any]:
+    return pixels[..., [0, 0, 0, 1]] if pixels.shape[2] == 2 else pixels
+
+
+def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
+    from PIL import Image, ImageSequence, JpegImagePlugin
+
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # It warns above this, and refuses twice as many.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    head = file.read(32)
+    file.seek(0)
+    is_deep_png = head.startswith(b"\x89PNG") and head[24:25] == b"\x10"
+    try:
+        if head.startswith(b"\xff\xd8"):
+            # Image.open would hide why it fails, and take a phone's previews for pages.
+            image: Image.Image = JpegImagePlugin.JpegImageFile(file)
+        else:
+            image = Image.open(file, formats=_PILLOW_FORMATS)
+        for frame in ImageSequence.Iterator(image):
+            _check_size(*frame.size)
+            orientation = frame.getexif().get(_ORIENTATION_TAG)
+            if is_deep_png and (frame.mode != "I;16" or frame.has_transparency_data):
+                yield Page(_deep_png(file, frame), orientation)
+                continue
+            if frame.mode == "CMYK":
+                say(_CMYK_NOTICE)
+            mode = {"1": "L", "L": "L", "I;16": "I;16", "F": "F"}.get(frame.mode, "RGB")
+            mode = "RGBA" if frame.has_transparency_data else mode
+            pixels = np.asarray(frame if frame.mode == mode else frame.convert(mode))
+            yield Page(np.atleast_3d(pixels), orientation)
+    except Image.DecompressionBombError:
+        raise _TooLarge from None
+    except Image.UnidentifiedImageError:
+        raise ValueError("its header cannot be read") from None
+
+
+def _deep_png(file: BinaryIO, image: Any) -> NDArray[Any]:
+    """Pillow would cut 16-bit colour and alpha to 8 bits."""
+    import imagecodecs
+
+    if image.is_animated:
+        raise NotImplementedError("it is an animation with 16-bit colour")
+    logging.getLogger("imagecodecs").disabled = True  # It warns of harmless colour profiles.
+    file.seek(0)
+    return _grey_alpha_to_rgba(np.atleast_3d(imagecodecs.png_decode(file.read())))
+
+
+def _netpbm_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
+    """PGM and PPM, which Pillow would rescale unless their largest value is 255."""
+    data, start = file.read(), 0
+    while header := _NETPBM_HEADER.match(data, start):
+        kind, width, height, white = map(int, header.groups())
+        shape = height, width, 3 if kind in (3, 6) else 1
+        _check_size(width, height)
+        if not 0 < white < 1 << 16:
+            raise ValueError(f"its largest value is {white}")
+        dtype, count = np.dtype("u1" if white < 256 else ">u2"), math.prod(shape)
+        if kind in (2, 3):  # As text, which holds one image.
+            words = re.sub(rb"#[^\r\n]*", b"", data[header.end() :]).split()
+            values, start = np.array([int(word) for word in words[:count]], dtype), len(data)
+        else:
+            start = header.end() + count * dtype.itemsize
+            values = np.frombuffer(data[header.end() : start] if start <= len(data) else b"", dtype)
+        if values.size < count:
+            raise ValueError("it ends before its last pixel")
+        yield Page(values.reshape(shape), white=white)
+    if start == 0 or data[start:].strip():
+        raise ValueError("a header cannot be read")
+
+
+def _tiff_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
+    import tifffile
+
+    logging.getLogger("tifffile").disabled = True  # What matters of it is checked here.
+    with tifffile.TiffFile(file) as tiff:
+        pages: Any = tiff.pages
+        if len(pages) == 1 and tiff.series[0].is_truncated:
+            raise NotImplementedError("it is a stack with one header for all of its pages")
+        has_full_page = any(not page.aspage().is_reduced for page in pages)
+        for page in (each.aspage() for each in pages):
+            if not (page.is_mask or (page.is_reduced and has_full_page)):
+                _check_size(
+                    page.imagewidth, page.imagelength * page.imagedepth, page.samplesperpixel
+                )
+                ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+                if max(ends) > tiff.filehandle.size:
+                    raise ValueError("it ends before its last pixel")
+                yield from _tiff_slices(page, say)
+        # tifffile takes a link to a missing page for the end.
+        file.seek(pages.next_page_offset if pages else 0)
+        if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+            raise ValueError("a page is missing")
+
+
+def _tiff_slices(page: Any, say: Say) -> Iterator[Page]:
+    """A page of a volume has several."""
+    import tifffile
+
+    model = getattr(page.photometric, "name", page.photometric)
+    if model == "YCBCR" and page.compression in (6, 7) and page.planarconfig == 1:
+        model = "RGB"  # The JPEG decoder converts it.
+    is_cmyk = model == "SEPARATED" and page.samplesperpixel - len(page.extrasamples) == 4
+    if not is_cmyk and model not in ("MINISBLACK", "MINISWHITE", "RGB", "PALETTE", "CFA"):
+        raise NotImplementedError(f"its colour model is {model}")
+    if page.dtype is None or page.dtype.kind == "c" or not isinstance(page.bitspersample, int):
+        raise NotImplementedError("its values are complex, or of an unusual size")
+    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        name = getattr(page.compression, "name", page.compression)
+        raise NotImplementedError(f"its compression is {name}")
+    is_unsigned = page.dtype.kind in "bu"
+    white = (1 << page.bitspersample) - 1 if is_unsigned else None
+    has_alpha = any(page.extrasamples)
+    # The axes are planes, slices, rows, columns and interleaved channels.
+    for planes in page.asarray().reshape(page.shaped).swapaxes(0, 1):
+        pixels = np.moveaxis(planes, 0, -1).reshape(*planes.shape[1:3], -1)
+        pixels, top = pixels.astype(np.uint8) if pixels.dtype == bool else pixels, white
+        if model == "PALETTE":
+            pixels, top = _looked_up(pixels, page.colormap), None
+        elif is_cmyk:
+            say(_CMYK_NOTICE)
+            paper = (white or 1) - pixels[..., :4].astype(np.float32)
+            rgb = paper[..., :3] * paper[..., 3:] / (white or 1) + (0.5 if white else 0)
+            pixels = np.dstack([rgb.astype(pixels.dtype), pixels[..., 4:5]])
+        elif white:
+            if model == "MINISWHITE":
+                pixels[..., 0] = white - pixels[..., 0]
+            if white in (1, 3, 15):  # As PNG's decoders do it.
+                pixels, top = pixels * (255 // white), None
+        pixels = _grey_alpha_to_rgba(pixels) if has_alpha else pixels
+        yield Page(pixels, page.tags.valueof(_ORIENTATION_TAG), top)
+
+
+def _looked_up(pixels: NDArray[Any], colormap: NDArray[Any]) -> NDArray[Any]:
+    """TIFF's palettes have 16 bits, and programs widen 8 to them in three ways."""
+    if pixels.shape[2] > 1:
+        raise NotImplementedError("it has both a palette and alpha")
+    if colormap.max() < 256:
+        colormap = colormap.astype(np.uint8)
+    elif not (colormap % 257).any() or not (colormap % 256).any():
+        colormap = (colormap >> 8).astype(np.uint8)
+    return colormap.T.take(pixels[..., 0], 0)
+
+
+def _exr_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
+    import OpenEXR
+
+    parts = OpenEXR.File(file, header_only=True).parts
+    for part in parts:
+        (left, top), (right, bottom) = (map(int, corner) for corner in part.header["dataWindow"])
+        channels = part.header["channels"]
+        _check_size(right - left + 1, bottom - top + 1, len(channels) * len(parts))
+        if part.type() in (OpenEXR.deepscanline, OpenEXR.deeptile):
+            raise NotImplementedError("it has deep pixels")
+        if any(channel.xSampling * channel.ySampling != 1 for channel in channels):
+            raise NotImplementedError("it has subsampled channels")
+    file.seek(0)
+    decoded = OpenEXR.File(file, separate_channels=True).parts
+    if len(decoded) < max(len(parts), 1):  # It leaves out a part that it cannot read.
+        raise ValueError("its pixels cannot be decoded")
+    for part in decoded:
+        names = _exr_channels(list(part.channels))
+        if others := [name for name in part.channels if name not in names]:
+            say(f"Passing over the EXR channels {others!r}.")
+        yield Page(np.dstack([part.channels[name].pixels for name in names]))
+
+
+def _exr_channels(names: list[str]) -> list[str]:
+    """Those that make the picture: of the unnamed layer, or of the only one."""
+    layers = {name[: name.rfind(".") + 1] for name in names}
+    layer = layers.pop() if len(layers) == 1 else ""
+    for letters in ("RGBA", "RGB", "YYYA", "Y", "Z"):
+        wanted = [layer + letter for letter in letters]
+        if set(wanted) <= set(names):
+            return wanted
+    if len(names) > 1:
+        raise NotImplementedError(f"its channels {names!r} are not RGB, Y or Z")
+    return names
