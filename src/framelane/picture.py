@@ -68,7 +68,7 @@ def render(array: Any, meta: Any = None, max_size: tuple[int, int] | None = None
     pixels = pixels[..., None] if channel_axis is None else np.moveaxis(pixels, channel_axis, -1)
     rows, width, channels = pixels.shape
     aspect = pixel_aspect_of(meta)
-    across, down = max(aspect, 1), max(1 / aspect, 1)  # Stretching loses nothing.
+    across, down = (aspect, Fraction(1)) if aspect > 1 else (Fraction(1), 1 / aspect)
     if max_size is not None:
         max_size = max(max_size[0] // across, 1), max(max_size[1] // down, 1)
 

@@ -1,7 +1,10 @@
+import io
 import os
 import pty
 import signal
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from piping import finish, lasting_lines
@@ -13,6 +16,7 @@ from support.processes import DEADLINE_S
 from support.regions import BackingFile
 
 import framelane as fl
+from framelane.sources.pixel_formats import PIXEL_FORMATS, shape_of
 
 
 @pytest.fixture
@@ -23,8 +27,8 @@ def cat(capfdbinary):
         def write():
             with fl.Writer(lane, device=device) as writer:
                 writer.wait_for_readers(timeout=DEADLINE_S)
-                for frame in frames:
-                    writer.write(frame, meta=meta)
+                for index, frame in enumerate(frames):
+                    writer.write(frame, meta=meta(index) if callable(meta) else meta)
 
         writing = in_thread(write)
         status = run_here("cat", lane, *arguments)
@@ -149,3 +153,52 @@ def test_a_terminal_is_refused():
     os.close(terminal)
     assert status == 1
     assert "terminal" in line
+
+
+@pytest.mark.parametrize("pix_fmt", [n for n, f in PIXEL_FORMATS.items() if f.dtype != "float32"])
+def test_nut_holds_the_pixels_their_format_and_their_times(cat, pix_fmt):
+    times = [0, 0.04, 0.05, 1.5]
+    shape, dtype = shape_of(pix_fmt, 50, 38), PIXEL_FORMATS[pix_fmt].dtype
+    frames = [pattern(seed, shape, dtype) for seed in range(4)]
+    status, output, _ = cat(
+        frames, "--format", "nut", meta=lambda index: {"pix_fmt": pix_fmt, "pts": times[index]}
+    )
+    with av.open(io.BytesIO(output)) as file:
+        got = list(file.decode(video=0))
+    assert (status, got[0].format.name) == (0, pix_fmt)
+    assert [frame.time for frame in got] == pytest.approx(times)
+    assert np.array_equal([frame.to_ndarray() for frame in got], frames)
+
+
+@pytest.mark.parametrize("aspect", [[4, 3], [1280, 1281]])
+def test_nut_holds_the_tags_and_lets_readers_find_the_rate(cat, aspect):
+    tags = {"color_space": "bt709", "color_range": "full"}
+    meta = {"pix_fmt": "nv12", "pixel_aspect": aspect, **tags}
+    frames = [pattern(seed, (720, 640)) for seed in range(30)]  # Enough for a second header.
+    _, output, (line,) = cat(frames, "--format", "nut", meta=lambda i: meta | {"pts": i / 50})
+    with av.open(io.BytesIO(output)) as file:
+        stream = file.streams.video[0]
+        assert (stream.sample_aspect_ratio, stream.guessed_rate) == (Fraction(*aspect), 50)
+        assert stream.metadata == tags
+        assert np.array_equal([frame.to_ndarray() for frame in file.decode(stream)], frames)
+    assert line.endswith("-vf setparams=colorspace=bt709:range=full")
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((8, 8), "float32"), ((5,), "uint8")])
+def test_nut_refuses_what_it_cannot_name(cat, shape, dtype):
+    status, output, (line,) = cat([pattern(0, shape, dtype)], "--format", "nut")
+    assert (status, output) == (1, b"")
+    assert "NUT holds pictures of 8 or 16 bits" in line
+
+
+def test_raw_output_tells_the_tags_and_stops_when_they_change(cat):
+    def meta(index):
+        return {
+            "pix_fmt": "nv12",
+            "color_space": ["bt2020", "bt709"][index],
+            "pixel_aspect": [4, 3],
+        }
+
+    status, _, (told, error) = cat([pattern(0, (72, 64))] * 2, meta=meta)
+    assert told.endswith("-vf setparams=colorspace=bt2020nc:range=limited,setsar=4/3")
+    assert (status, "frame 2 is 64x48 nv12 (bt709, limited range)" in error) == (1, True)

@@ -7,7 +7,6 @@ fragment has a muxer of its own, which is closed.
 import contextlib
 import io
 from collections.abc import Iterator
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -19,10 +18,8 @@ from framelane.lane.frame import Frame
 from framelane.lane.internal import arrays_by_name
 from framelane.picture import NotAPicture, resized, to_rgb
 from framelane.recording import RecordingError
+from framelane.recording.video_clock import TIME_BASE, USUAL_RATE, VideoClock
 
-_TICKS_PER_S = 90_000
-_USUAL_RATE = 30
-_LONGEST_GAP_S = 3600  # A frame's duration has 31 bits of ticks.
 _MAX_SIDE = 16384
 _MUXER_OPTIONS = {
     # With frag_discont, and no shifting, a fragment begins at the time of its first frame.
@@ -47,16 +44,15 @@ class Mp4Sink:
         self._container = av.open(self._header, "w", "mp4", container_options=_MUXER_OPTIONS)
         self._packets: list[av.Packet[av.VideoStream]] = []  # Those of the next fragment.
         self._fragments = 0
-        self._stream = self._container.add_stream("libx264", _USUAL_RATE, _ENCODER_OPTIONS)
-        self._stream.time_base = Fraction(1, _TICKS_PER_S)
+        self._stream = self._container.add_stream("libx264", USUAL_RATE, _ENCODER_OPTIONS)
+        self._stream.time_base = TIME_BASE
         codec = self._stream.codec_context
         codec.time_base, codec.pix_fmt = self._stream.time_base, "yuv420p"
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         self._converter = VideoReformatter()
         self._size: tuple[int, int] | None = None
-        self._previous: tuple[int, float | None] | None = None  # A frame's time_ns and pts.
-        self._seconds, self._gap_s = 0.0, 1 / _USUAL_RATE
+        self._clock = VideoClock()
 
     def add(self, frame: Frame, time_ns: int) -> None:
         picture = self._converter.reformat(
@@ -65,13 +61,12 @@ class Mp4Sink:
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
         )
-        self._advance(time_ns, _pts_of(frame))
-        picture.pts = round(self._seconds * _TICKS_PER_S)
-        picture.time_base = Fraction(1, _TICKS_PER_S)
+        picture.pts, gap = self._clock.advance(time_ns, frame.meta)
+        picture.time_base = TIME_BASE
         with _naming_failures():
             for packet in self._stream.encode(picture):
                 # It counts for a fragment's last frame, until the next fragment's time corrects it.
-                packet.duration = round(self._gap_s * _TICKS_PER_S)
+                packet.duration = gap
                 self._packets.append(packet)
 
     def flush(self) -> None:
@@ -101,17 +96,6 @@ class Mp4Sink:
                 packet.stream = stream
                 muxer.mux(packet)
         return output.getbuffer()[header_size:]
-
-    def _advance(self, time_ns: int, pts: float | None) -> None:
-        """By the presentation times while they rise, and otherwise by the times of publishing."""
-        if self._previous is not None:
-            previous_ns, previous_pts = self._previous
-            gap_s = (time_ns - previous_ns) / 1e9
-            if pts is not None and previous_pts is not None and pts > previous_pts:
-                gap_s = pts - previous_pts
-            self._gap_s = min(max(gap_s, 2 / _TICKS_PER_S), _LONGEST_GAP_S)
-            self._seconds += self._gap_s
-        self._previous = time_ns, pts
 
     def _fit(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         height, width = pixels.shape[:2]
@@ -149,11 +133,6 @@ def _picture_of(frame: Frame) -> NDArray[np.uint8]:
         except NotAPicture as error:
             problem = str(error)
     raise RecordingError(f"frame {frame.seq} cannot go into a video: {problem}. {_ADVICE}")
-
-
-def _pts_of(frame: Frame) -> float | None:
-    pts = frame.meta.get("pts") if isinstance(frame.meta, dict) else None
-    return pts if isinstance(pts, int | float) else None
 
 
 def _letterbox(pixels: NDArray[np.uint8], width: int, height: int) -> NDArray[np.uint8]:

@@ -26,8 +26,9 @@ _TRANSPOSITIONS = {
 # By the codes of ITU-T H.273, which FFmpeg uses. 2 is untagged.
 _SOURCE_SPACES = {2: "bt601", 6: "bt601"} | {code: name for name, code in COLOR_SPACES.items()}
 _FULL_RANGE = 2
-# FFmpeg makes float colour only in planes, which PyAV then interleaves.
-_PLANAR_FLOATS = {"rgbf32le": "gbrpf32le", "rgbaf32le": "gbrapf32le"}
+# FFmpeg makes float colour only in planes, which PyAV then interleaves. Its float grey would
+# keep the limited range, so that is made from 16 bits.
+_MADE_AS = {"grayf32le": "gray16le", "rgbf32le": "gbrpf32le", "rgbaf32le": "gbrapf32le"}
 _per_thread = threading.local()
 
 
@@ -101,6 +102,8 @@ def convert(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = Non
     except FFmpegError as error:
         wanted = "{}x{} {}".format(*plan.size, plan.pix_fmt)
         raise VideoError(f"FFmpeg cannot convert a picture to {wanted}: {error.strerror}") from None
+    if plan.pix_fmt == "grayf32le":
+        pixels = pixels / np.float32(65535)
     return Converted(np.ascontiguousarray(pixels), plan.meta)
 
 
@@ -113,7 +116,7 @@ def _turn_of(frame: "VideoFrame") -> Turn:
     from av.sidedata.sidedata import SideDataContainer
 
     # `frame.side_data` makes a cycle, which keeps the pixels until the garbage collector runs.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg,abstract]
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return Turn()
     x_by_x, y_by_x, _, x_by_y, y_by_y = struct.unpack_from("=5i", matrix)
@@ -134,9 +137,8 @@ def _reformatted(frame: "VideoFrame", plan: Plan) -> "VideoFrame":
         frame,
         width,
         height,
-        _PLANAR_FLOATS.get(plan.pix_fmt, plan.pix_fmt),
+        _MADE_AS.get(plan.pix_fmt, plan.pix_fmt),
         dst_colorspace=None if space in (None, plan.source_space) else COLOR_SPACES[space],
-        src_color_range=frame.color_range,
         dst_color_range="MPEG" if space else "JPEG",
     )
 

@@ -107,7 +107,7 @@ def _grey_alpha_to_rgba(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
-    from PIL import Image, ImageSequence, JpegImagePlugin
+    from PIL import Image, ImageSequence, JpegImagePlugin, UnidentifiedImageError
 
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # It warns above this, and refuses twice as many.
     warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -134,7 +134,7 @@ def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
             yield Page(np.atleast_3d(pixels), orientation)
     except Image.DecompressionBombError:
         raise _TooLarge from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("its header cannot be read") from None
 
 
