@@ -50,6 +50,8 @@ def test_a_rotated_clip_takes_any_form(tmp_path, pix_fmt):
     path = make_clip(tmp_path / "phone.mp4", rotation=90)
     pixels, _ = next(read_video(path, Form(pix_fmt, (24, 32))))
     assert (pixels.shape, pixels.dtype) == (shape_of(pix_fmt, 24, 32), PIXEL_FORMATS[pix_fmt].dtype)
+    if pix_fmt == "grayf32le":  # FFmpeg would take it for the limited range.
+        pixels, pix_fmt = (pixels * 255).round().astype(np.uint8), "gray"
     readable = {"rgbf32le": "gbrpf32le", "rgbaf32le": "gbrapf32le"}.get(pix_fmt, pix_fmt)
     rgb = av.VideoFrame.from_ndarray(pixels, readable).to_ndarray(format="rgb24")
     assert_alike([rgb.copy()], [np.rot90(picture(0))[::2, ::2]])

@@ -103,12 +103,8 @@ def convert(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = Non
         wanted = "{}x{} {}".format(*plan.size, plan.pix_fmt)
         raise VideoError(f"FFmpeg cannot convert a picture to {wanted}: {error.strerror}") from None
     if plan.pix_fmt == "grayf32le":
-        pixels = pixels / np.float32(65535)
+        pixels = np.divide(pixels, 65535, dtype=np.float32)
     return Converted(np.ascontiguousarray(pixels), plan.meta)
-
-
-def to_pixels(frame: "VideoFrame", form: Form) -> NDArray[Any]:
-    return convert(frame, form).pixels
 
 
 def _turn_of(frame: "VideoFrame") -> Turn:

@@ -45,10 +45,6 @@ def list_images(folder: Path) -> tuple[list[Path], list[Path]]:
     return _in_order(images), _in_order(list(set(entries).difference(images)))
 
 
-def read_image(path: Path, form: Form) -> NDArray[Any]:
-    return next(read_images(path, form, print)).pixels
-
-
 def read_images(path: Path, form: Form, say: Say) -> Iterator[Converted]:
     """Every page of the file. The notices name no file, so that `say` can drop repeats.
 
