@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from framelane.errors import Error
+from framelane.memory.cuda.driver import Gpu
 from framelane.sources.ffmpeg_options import is_decoder_option, is_input_option
 
 if TYPE_CHECKING:
     from av import Packet, VideoCodecContext, VideoFrame, VideoStream
+    from av.codec.hwaccel import HWAccel
     from av.container import InputContainer
 
 # Or FFmpeg holds back seconds of a live source to count its rate, and then gives them in a burst.
@@ -52,6 +54,8 @@ class Settings(NamedTuple):
     ca_file: Path | None = None
     say: Callable[[str], None] = lambda _: None
     """Shows a notice. It gets the same one again whenever the source is opened again."""
+    gpu: Gpu | None = None
+    """Decodes what it can, and those frames stay on it."""
 
 
 class Video(NamedTuple):
@@ -118,7 +122,10 @@ def open_video(
         VideoError: it has no video that can be decoded.
         FFmpegError: it cannot be opened.
     """
-    with open_input(place, options={**defaults, **settings.options}, **arguments) as container:
+    options = {**defaults, **settings.options}
+    with settings.gpu or contextlib.nullcontext():
+        container = open_input(place, options=options, hwaccel=nvdec_of(settings.gpu), **arguments)
+    with container:
         if (stream := find_video(name, container)) is None:
             raise NotAVideo(f'"{name}" is not a video')
         decoder = _decoder_for(stream, settings)
@@ -134,6 +141,17 @@ def open_video(
             decoder.flush_buffers()
 
 
+def nvdec_of(gpu: Gpu | None) -> "HWAccel | None":
+    """For `av.open`, which must be called within `with gpu`."""
+    from av.codec.hwaccel import HWAccel, hwdevices_available
+
+    if gpu is None or "cuda" not in hwdevices_available():
+        return None
+    # FFmpeg would otherwise make a context for each decoder, or refuse ours for its flags.
+    options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+    return HWAccel("cuda", str(gpu.ordinal), options=options, is_hw_owned=True)
+
+
 def _decoder_for(stream: "VideoStream", settings: Settings) -> "VideoCodecContext":
     from av import CodecContext
 
@@ -142,6 +160,8 @@ def _decoder_for(stream: "VideoStream", settings: Settings) -> "VideoCodecContex
     if settings.keeps_alpha and tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         usual, decoder = decoder, CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
         decoder.colorspace, decoder.color_range = usual.colorspace, usual.color_range
+    if decoder.is_hwaccel:  # Enough to keep NVDEC busy. Each takes up a picture on the GPU.
+        decoder.thread_count = 3
     decoder.options = dict(settings.options)
     return decoder  # type: ignore[no-any-return]
 

@@ -20,7 +20,8 @@ from framelane.cli.pub.records import Cue, Job
 from framelane.cli.pub.sources import prepare
 from framelane.cli.running import Progress, until_stopped
 from framelane.cli.text import describe_error
-from framelane.sources.conversion import convert
+from framelane.sources import gpu_conversion
+from framelane.sources.conversion import convert, plan_conversion
 from framelane.sources.decoding import Decoded
 from framelane.sources.pacing import Pacer, Thinner
 
@@ -30,11 +31,22 @@ _QUIET_WAIT_S = 1.0
 _PATIENCE_WITH_THREADS_S = 0.5
 
 
-def _ready_to_publish(job: Job, cue: Cue, writer: fl.Writer) -> tuple[Any, dict[str, Any]]:
+def _ready_to_publish(
+    job: Job, cue: Cue, writer: fl.Writer, notices: Notices
+) -> tuple[Any, dict[str, Any]]:
     """A filled draft of `writer` or an array to copy, and its meta. Every frame passes here."""
-    if isinstance(decoded := cue.content, Decoded):
-        return convert(decoded.frame, job.form, decoded.pixel_aspect)
-    return cue.content, cue.meta or {}
+    if not isinstance(decoded := cue.content, Decoded):
+        return cue.content, cue.meta or {}
+    frame = decoded.frame
+    if (gpu := job.gpu) is not None and not gpu_conversion.is_on_gpu(frame):
+        what = f"{frame.width}x{frame.height} {frame.format.name}"
+        notices.say_once(f"{gpu.name} cannot decode this codec as {what}, so the CPU does.")
+    elif gpu is not None:
+        plan = plan_conversion(frame, job.form, decoded.pixel_aspect)
+        if gpu_conversion.can_convert(plan):
+            return gpu_conversion.convert_into_draft(frame, plan, writer, gpu), plan.meta
+        notices.say_once("Only the CPU can convert these colours, so frames pass through the host.")
+    return convert(frame, job.form, decoded.pixel_aspect)
 
 
 class Publisher:
@@ -52,6 +64,7 @@ class Publisher:
         self.thread = threading.Thread(target=self._run, name="framelane-source", daemon=True)
         self._say, self._ended = say, ended
         self._stop = threading.Event()
+        self._notices = Notices(self._say_unless_stopped)
         self._lock = threading.Lock()  # So that no lane opens after a stop.
         self._writer: fl.Writer | None = None
 
@@ -67,7 +80,7 @@ class Publisher:
         job = self.job
         try:
             # Before the lane exists, so that a wrong source neither awaits readers nor ends them.
-            source = prepare(job, Notices(self._say_unless_stopped), self._stop)
+            source = prepare(job, self._notices, self._stop)
             with self._lock:
                 if self._stop.is_set():
                     return
@@ -103,7 +116,7 @@ class Publisher:
                 if isinstance(cue.content, fl.Draft):
                     cue.content.discard()
                 continue
-            content, picture_meta = _ready_to_publish(job, cue, writer)
+            content, picture_meta = _ready_to_publish(job, cue, writer, self._notices)
             if not cue.is_live:
                 ready = time.monotonic()
                 pacer.wait_until(cue.seconds)

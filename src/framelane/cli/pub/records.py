@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import framelane as fl
 from framelane.lane.address import REGION_SCHEMES
+from framelane.memory.cuda.driver import Gpu
+from framelane.memory.device import resolve_device
 from framelane.sources.pixel_formats import Form
 
 DEFAULT_RATE = 30
@@ -27,6 +29,10 @@ class Job(NamedTuple):
     options: dict[str, str]
     frames: int | None
     readers: int
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return resolve_device(self.device)
 
     @property
     def is_fmvk(self) -> bool:

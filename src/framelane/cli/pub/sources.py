@@ -31,7 +31,7 @@ def prepare(job: Job, notices: Notices, stop: threading.Event) -> Source:
         message = "this lane lies in host memory, and only julia is made on a GPU"
         raise typer.BadParameter(message, param_hint="--device")
     keeps_alpha = job.form.pix_fmt in ("rgba", "bgra")
-    settings = Settings(job.options, keeps_alpha, job.ca_file, notices.say_once)
+    settings = Settings(job.options, keeps_alpha, job.ca_file, notices.say_once, job.gpu)
     if job.source == "-":
         return _pipe_source(job, settings)
     require_pyav()
