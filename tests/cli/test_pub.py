@@ -1,16 +1,18 @@
+import json
 import os
 import pty
 import re
 import signal
 import sys
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
-from piping import finish, lasting_lines, pixels_of, published, times_of
+from piping import finish, lasting_lines, pixels_of, published, receiving, times_of
 from support.clips import assert_alike, decoded, make_clip, picture
-from support.commands import refusal, run_here, running
-from support.processes import DEADLINE_S
+from support.commands import refusal, run, run_here, running
+from support.processes import DEADLINE_S, eventually
 from support.regions import BackingFile
 
 import framelane as fl
@@ -173,6 +175,19 @@ def test_a_missing_pyav_gives_the_remedy(clip, capsys, monkeypatch):
         ("cam - --size 64x48 --pix-fmt yuv", "yuv420p"),
         ("cam - --size 63x48 --pix-fmt nv12", "even"),
         ("cam - --size 64x48 --loop", "--loop"),
+        ("cam - --reconnect", "--reconnect"),
+        ("cam - --size 64x48 --stride 191", "a row alone has 192 bytes"),
+        ("cam julia --stride 200", "for raw frames"),
+        ("cam julia --max-fps 0", "--max-fps"),
+        ("cam a.mp4 -o mjpeg", "KEY=VALUE"),
+        ("cam a.mp4 -o input_fromat=mjpeg", 'no input option "input_fromat"'),
+        ("cam a.mp4 -o tls_verify=0", "--ca-file"),
+        ("cam a.mp4 -o verify=0", "--ca-file"),
+        ("cam", "LANE SOURCE"),
+        ("a=julia b julia", "NAME=SOURCE"),
+        ("a=julia a=julia", "twice"),
+        ("a=- b=-", "standard input"),
+        ("a=", "empty"),
         ("fmvk:./bar - --size 64x48 --pix-fmt rgb24", "takes: rgba"),
         ("ivshmem:./bar clip.mp4 --device cuda", "host memory"),
     ],
@@ -200,3 +215,84 @@ def test_a_terminal_shows_the_milliseconds_per_frame_in_place(monkeypatch):
         text = shown.read(4096)
     assert re.match(rb"\r\x1b\[K\d+ frames? in [0-9.]+ s, [0-9.]+ ms per frame", text)
     assert b"\n" not in text
+
+
+def test_max_fps_thins_any_source_and_keeps_its_times(tmp_path):
+    clip = make_clip(tmp_path / "clip.mkv", times_ms=range(0, 1000, 40))
+    received = published(clip, "--fps", 0, "--max-fps", 5)
+    assert times_of(received) == pytest.approx(np.arange(5) / 5)
+    assert np.array_equal(pixels_of(received), decoded(clip)[::5])
+    received = published("julia", "--size", "8x8", "--fps", 0, "--max-fps", 2, "--frames", 3)
+    assert times_of(received) == [0, 0.5, 1]
+
+
+def test_an_option_reaches_ffmpeg_or_is_named(tmp_path, capsys):
+    raw = make_clip(tmp_path / "clip.h264", times_ms=range(0, 120, 40))
+    assert len(published(raw, "--fps", 0, "-o", "skip_frame=nokey")) == 1
+    assert lasting_lines(capsys.readouterr().err) == []
+    assert run_here("pub", "cam", raw, "--fps=0", "--loop", "--frames=9", "-oinput_format=x") == 0
+    (line,) = lasting_lines(capsys.readouterr().err)
+    assert 'no use for "-o input_format"' in line
+    for key in "probesize", "skip_frame":
+        line = refusal(capsys, "pub", "cam", raw, "-o", f"{key}=secret")
+        assert line.endswith(f'does not take the value of "-o {key}"')
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_a_transparent_webm_keeps_its_alpha(tmp_path, codec):
+    pixels = np.full((64, 64, 4), 200, np.uint8)
+    pixels[:, :32, 3] = 0
+    with av.open(tmp_path / "a.webm", "w") as output:
+        options = {"auto-alt-ref": "0"}
+        stream = output.add_stream(codec, 25, options, width=64, height=64, pix_fmt="yuva420p")
+        for _ in range(3):
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgba")))
+        output.mux(stream.encode())
+    received = published(tmp_path / "a.webm", "--pix-fmt", "rgba", "--fps", 0)
+    assert_alike(pixels_of(received), [pixels] * 3)
+    assert times_of(received) == pytest.approx([0, 0.04, 0.08])
+
+
+def test_one_failure_among_many_sources_spares_the_rest(tmp_path, clip, device, capsys):
+    odd = clip.rename(tmp_path / "take=1.mp4")
+    sources = f"a={odd}", "b=/dev/video999", f"c={odd}", f"d={tmp_path}/gone.mp4"
+    with receiving("a") as a, receiving("b") as b, receiving("c") as c:
+        assert run_here("pub", *sources, "--wait-for-readers", 1, "--device", device) == 1
+    assert b == []
+    assert_alike(pixels_of(a), decoded(odd))
+    assert np.array_equal(pixels_of(a), pixels_of(c))
+    output, errors = capsys.readouterr()
+    assert output.startswith("Published 20 frames on 4 lanes")
+    *causes, last = lasting_lines(errors)
+    assert [line[:3] for line in sorted(causes)] == ["b: ", "d: "]
+    assert last == "framelane: 2 of 4 sources failed: b, d"
+
+
+def test_an_equals_sign_in_a_path_makes_no_pair(tmp_path, clip, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    clip.rename("take=1.mp4")
+    for lane in "cam", "./a=b":
+        assert len(published("take=1.mp4", "--fps", 0, lane=lane)) == 10
+
+
+def test_a_signal_closes_every_lane_cleanly_even_one_that_a_reader_stalls(clip):
+    arguments = "pub", f"a={clip}", "b=julia", "--loop", "--size", "64x48", "--fps", 0
+    with running(*arguments) as process, fl.Reader("a") as a, fl.Reader("b") as b:
+        a.read(DEADLINE_S), b.read(DEADLINE_S)
+        process.terminate()
+        status, _, errors = finish(process)
+        assert (status, errors) == (0, [])
+        for reader in a, b:
+            with pytest.raises(fl.EndOfStream):
+                [reader.read(DEADLINE_S).seq for _ in range(1000)]
+
+
+def test_reconnect_waits_for_a_camera_to_be_plugged_in_and_ls_shows_why():
+    with running("pub", "cam", "/dev/video999", "--reconnect") as process:
+        eventually(lambda: [lane for lane in fl.lanes() if lane.stats and lane.stats.outage], 60)
+        (lane,) = json.loads(run("ls", "--json").stdout)["lanes"]
+        assert ("plugged in" in lane["outage"], lane["outage_s"] > 0) == (True, True)
+        assert re.search(r'"cam" has been down for [0-9.]+ s: "/dev/video999"', run("ls").stdout)
+        process.terminate()
+        status, _, errors = finish(process)
+    assert (status, len(errors)) == (0, 1)  # However many tries there were.

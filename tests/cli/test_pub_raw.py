@@ -3,9 +3,11 @@ import pty
 import signal
 import subprocess
 
+import numpy as np
 import pytest
-from piping import finish, receiving, times_of
+from piping import finish, pixels_of, receiving, times_of
 from support.arrays import assert_same, pattern
+from support.clips import decoded, make_clip
 from support.commands import running
 from support.processes import DEADLINE_S
 
@@ -62,3 +64,69 @@ def test_a_terminal_is_refused():
     os.close(terminal)
     assert status == 1
     assert "is a terminal" in line
+
+
+@pytest.mark.parametrize(
+    ("pix_fmt", "shape", "dtype", "planes"),
+    [
+        ("rgb48le", (4, 6, 3), "uint16", [(4, 40)]),
+        ("nv12", (6, 6), "uint8", [(6, 40)]),
+        ("yuv420p", (6, 6), "uint8", [(4, 40), (2, 20)]),
+    ],
+)
+def test_padded_rows_lose_their_padding(pix_fmt, shape, dtype, planes):
+    frames, data = [pattern(seed, shape, dtype) for seed in range(3)], b""
+    for frame in frames:
+        for plane, (_, stride) in zip(np.split(frame, [planes[0][0]]), planes, strict=False):
+            rows = plane.reshape(len(plane) * 40 // stride, -1)
+            data += b"".join(row.tobytes().ljust(stride, b"x") for row in rows)
+    arguments = "--size", "6x4", "--pix-fmt", pix_fmt, "--stride", 40
+    with receiving() as received, piped(*arguments) as process:
+        assert finish(process, data)[0] == 0
+    assert np.array_equal(pixels_of(received), frames)
+
+
+def test_raw_frames_are_thinned():
+    frames = [pattern(seed) for seed in range(6)]
+    with receiving() as got, piped("--size", "64x48", "--fps", 300, "--max-fps", 100) as process:
+        assert finish(process, b"".join(frames))[0] == 0
+    assert np.array_equal(pixels_of(got), frames[::3])
+
+
+PIPES = {"y4m": "rawvideo", "nut": "rawvideo", "ts": "libx264"}
+
+
+@pytest.mark.parametrize("suffix", PIPES)
+@pytest.mark.parametrize("options", [(), ("--size", "64x48")], ids=["alone", "with a size"])
+def test_a_pipe_may_describe_itself(tmp_path, suffix, options):
+    clip = make_clip(tmp_path / f"clip.{suffix}", codec=PIPES[suffix])
+    with receiving() as received, piped(*options) as process:
+        assert finish(process, clip.read_bytes())[::2] == (0, [])
+    assert np.array_equal(pixels_of(received), decoded(clip))
+    assert times_of(received) == pytest.approx(np.arange(10) / 25)
+
+
+@pytest.mark.parametrize("suffix", PIPES)
+def test_a_pipe_that_is_cut_is_an_error(tmp_path, suffix):
+    data = make_clip(tmp_path / f"clip.{suffix}", codec=PIPES[suffix]).read_bytes()
+    with receiving() as received, piped() as process:
+        status, _, (line,) = finish(process, data[:-500])
+    assert (status, len(received) > 5) == (1, True)
+    assert "truncated" in line
+
+
+@pytest.mark.parametrize("suffix", ["y4m", "nut"])
+def test_a_pipes_frames_are_not_held_back_for_more(tmp_path, suffix):
+    clip = make_clip(tmp_path / f"clip.{suffix}", codec="rawvideo", times_ms=[0, 40, 80])
+    with piped() as process, fl.Reader("cam") as reader:
+        process.stdin.write(clip.read_bytes())
+        process.stdin.flush()
+        assert [reader.read(DEADLINE_S).seq for _ in range(3)] == [1, 2, 3]
+        process.terminate()
+        assert process.wait(DEADLINE_S) == 0
+
+
+def test_raw_frames_without_a_size_are_told_to_give_one():
+    with piped() as process, receiving():
+        status, _, (line,) = finish(process, pattern(0).tobytes())
+    assert (status, "need --size" in line) == (1, True)

@@ -12,7 +12,7 @@ from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
 from framelane.sources.decoding import Settings, VideoError
-from framelane.sources.streams import Stream
+from framelane.sources.streams import Stream, keep_playing
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -107,7 +107,7 @@ def test_a_dropped_connection_is_an_error(server, tmp_path, capsys):
 @pytest.mark.parametrize("length", [1, 300])
 def test_a_stream_that_falls_silent_is_an_error(server, tmp_path, length):
     make_clip(tmp_path / "live.ts", times_ms=range(0, 40 * length, 40))
-    with pytest.raises(VideoError, match=r"has sent nothing for 0\.5 s"):
+    with pytest.raises(VideoError, match=r"has sent no(thing| picture) for 0\.5 s"):
         list(Stream(f"{server.url}/stall/live.ts", Settings(), silence_s=0.5).play())
 
 
@@ -133,3 +133,66 @@ def test_ffmpeg_may_still_log_once_python_has_ended():
         ctypes.CDLL(None).__cxa_atexit(log, None, None)
     """
     assert subprocess.run([sys.executable, "-c", program], timeout=DEADLINE_S).returncode == 0
+
+
+def test_reconnect_goes_on_after_breaks_with_few_lines(server, tmp_path, capsys):
+    make_clip(tmp_path / "live.ts")
+    received = published(f"{server.url}/live.ts", "--reconnect", "--frames", 75)
+    assert np.all(np.diff(times_of(received)) > 0)
+    lines = lasting_lines(capsys.readouterr().err)
+    assert (len(lines), "keeps breaking" in lines[-1]) == (11, True)
+
+
+def test_a_recording_that_broke_off_goes_on_where_it_was(server, tmp_path):
+    path = make_clip(tmp_path / "clip.mkv", codec="mpeg4", times_ms=range(0, 8000, 40))
+    whole, expected = path.read_bytes(), decoded(path)
+    path.write_bytes(whole[: len(whole) // 2])
+    stream = Stream(f"{server.url}/clip.mkv", Settings())
+    frames = keep_playing(
+        stream,
+        loop=False,
+        reconnect=True,
+        on_outage=lambda cause: cause and path.write_bytes(whole),
+        stop=threading.Event(),
+    )
+    assert np.array_equal([each.frame.to_ndarray(format="rgb24") for each in frames], expected)
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "cause"),
+    [("unknown://cam", [], "Protocol not found"), ("{}/live.ts", ["-o", "seekable=x"], "value")],
+)
+def test_what_no_retry_can_cure_ends_it(server, capsys, url, options, cause):
+    assert cause in refusal(capsys, "pub", "cam", url.format(server.url), "--reconnect", *options)
+
+
+def write_playlist(folder, count, end=""):
+    """Live, with segments that last twice the silence that the tests allow."""
+    make_clip(folder / "a.ts", times_ms=range(0, 1000, 40))
+    text = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n" + "#EXTINF:1,\na.ts\n" * count + end
+    (folder / "next").write_text(text)
+    (folder / "next").rename(folder / "live.m3u8")
+
+
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        ("ends", None),
+        ("vanishes", "broke off"),
+        pytest.param("rests", "sent no", marks=pytest.mark.slow),
+    ],
+)
+def test_a_live_playlist_may_outwait_the_silence_and_ends_only_by_its_end_tag(
+    server, tmp_path, then, cause
+):
+    write_playlist(tmp_path, 3)
+    frames = Stream(f"{server.url}/live.m3u8", Settings(), silence_s=0.5).play()
+    next(frames)
+    if then == "vanishes":
+        (tmp_path / "live.m3u8").unlink()
+    if then == "ends":
+        write_playlist(tmp_path, 4, "#EXT-X-ENDLIST\n")
+        assert 1 + sum(1 for _ in frames) == 100
+    else:
+        with pytest.raises(VideoError, match=cause):
+            list(frames)

@@ -159,3 +159,22 @@ def test_a_tag_that_is_not_utf8_does_not_matter(tmp_path):
     make_clip(path)
     path.write_bytes(path.read_bytes().replace(b"Lavf", b"Caf\xe9"))
     assert len(list(read_video(path))) == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.ts", "libx264"), ("a.m2ts", "libx264"), ("a.y4m", "rawvideo")]
+)
+def test_a_cut_shows_where_the_format_declares_no_length(tmp_path, name, codec):
+    path = make_clip(tmp_path / name, codec=codec, times_ms=range(0, 2000, 40))
+    assert len(list(read_video(path))) == 50
+    os.truncate(path, path.stat().st_size // 2 + 77)
+    assert "is truncated" in refusal(path)
+
+
+def test_mpeg_ts_that_gains_a_stream_plays_to_its_end(tmp_path):
+    silent = make_clip(tmp_path / "a.ts", times_ms=range(0, 30_000, 40)).read_bytes()
+    with av.open(tmp_path / "b.ts", "w", options={"tables_version": "1"}) as container:
+        container.add_stream("libx264", 25, width=64, height=48)
+        add_silence(container)(1)
+    (tmp_path / "c.ts").write_bytes(silent + (tmp_path / "b.ts").read_bytes() + silent)
+    assert len(list(read_video(tmp_path / "c.ts"))) == 1500

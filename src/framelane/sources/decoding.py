@@ -244,11 +244,10 @@ def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFra
     name, container, stream, decoder = video
     frame, last_heard = None, time.monotonic()
     for packet in _packets(container):
-        is_video = packet is not None and packet.stream_index == stream.index and packet.size
         # Sound may go on without pictures, and FFmpeg takes some timeouts for the end.
-        if not is_video and time.monotonic() - last_heard >= silence_s:
+        if time.monotonic() - last_heard >= silence_s:
             raise VideoError(f'"{name}" has sent no picture for {silence_s:g} s')
-        if is_video or packet is None:
+        if packet is None or (packet.stream_index == stream.index and packet.size):
             with contextlib.suppress(InvalidDataError):
                 for frame in decoder.decode(packet):
                     yield frame

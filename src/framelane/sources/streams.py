@@ -28,11 +28,14 @@ from framelane.sources.tls import require_certificates
 
 _SILENCE_S = 10.0
 _PLAYLIST_PATIENCE = 9  # Times the silence. A playlist may rest for 1.5 of its segments.
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 1.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 0.5
 _RETRY_AFTER_REFUSAL_S = 30.0  # Cameras lock an account after a few wrong passwords in a row.
 _OPTIONS = LOW_DELAY | {
     "rtsp_flags": "prefer_tcp",  # RTSP over UDP loses packets of large frames.
     "http_persistent": "0",  # Or PyAV 19 aborts the process if a playlist's last segment fails.
+    # Or a playlist that no longer grows passes for one that has ended.
+    "max_reload": "1000000",
+    "m3u8_hold_counters": "1000000",
 }
 _RTSP_OPTIONS = {"analyzeduration": "1"}  # The server names the codecs, so no look is needed.
 _SEGMENTED_FORMATS = {"hls", "dash"}  # These come seconds at a time, even when they are live.

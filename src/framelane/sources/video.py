@@ -105,8 +105,7 @@ def decode_pipe(pipe: io.BufferedReader, settings: Settings) -> Iterator[Decoded
     from av import FFmpegError
 
     defaults = LOW_DELAY | require_certificates(settings.ca_file)
-    if not settings.options:
-        defaults["protocol_whitelist"] = "none"  # A piped playlist reaches no file or server.
+    defaults["protocol_whitelist"] = "none"  # A piped playlist reaches no file or server.
     source, video = _Pipe(pipe), None
     try:
         with (
