@@ -44,9 +44,9 @@ def write_exr(path, channels, **header):
     return path
 
 
-def png_bytes(width, height, depth, kind, rows=b""):
+def png_bytes(width, height, depth, kind, rows=b"", others=()):
     header = struct.pack(">IIBBBBB", width, height, depth, kind, 0, 0, 0)
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND"
+    chunks = b"IHDR" + header, *others, b"IDAT" + zlib.compress(rows), b"IEND"
     framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
@@ -337,3 +337,25 @@ def test_a_huge_declared_size_is_refused_before_decoding(tmp_path):
     for path in list_images(tmp_path)[0]:
         with pytest.raises(VideoError, match="too large: an image has at most 268,435,456 pixels"):
             read_all(path)
+
+
+@pytest.mark.parametrize(
+    ("bits", "row", "chunk", "expected"),
+    [
+        (4, b"\x3f", b"tRNS\0\x03", [[51, 51, 51, 0], [255] * 4]),
+        (16, b"\3\0\0\7", b"tRNS\3\0", [[768, 768, 768, 0], [7, 7, 7, 65535]]),
+        (8, b"\1\2", b"zTXtnotes\0\0" + zlib.compress(bytes(1 << 21)), [[1] * 3, [2] * 3]),
+        (8, b"\1\2", b"eXIfnot EXIF data", [[1] * 3, [2] * 3]),
+    ],
+    ids=["4-bit key", "16-bit key", "long text", "bad EXIF"],
+)
+def test_the_other_chunks_of_a_grey_png(tmp_path, bits, row, chunk, expected):
+    (tmp_path / "a.png").write_bytes(png_bytes(2, 1, bits, 0, b"\0" + row, [chunk]))
+    assert read_image(tmp_path / "a.png")[0].tolist() == expected
+
+
+def test_a_gif_without_its_end_gets_a_notice(tmp_path):
+    Image.fromarray(picture(0)).save(path := tmp_path / "a.gif")
+    os.truncate(path, path.stat().st_size - 1)
+    read_all(path, say=(said := []).append)
+    assert ["may be cut short" in line for line in said] == [True]

@@ -20,7 +20,7 @@ _PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[1
 _PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "PPM")
 _NETPBM_HEADER = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d{1,10})" * 3 + rb"\s")
 # The libraries raise the same types for damage as for what they lack.
-_LACKING = re.compile(r"unsupported|not supported|cannot handle|requires", re.I)
+_LACKING = re.compile(r"unsupported|not supported|cannot handle|requires the|too large for", re.I)
 _CMYK_NOTICE = "CMYK becomes RGB, with no colour profile."
 
 Say = Callable[[str], None]
@@ -107,13 +107,14 @@ def _grey_alpha_to_rgba(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
-    from PIL import Image, ImageSequence, JpegImagePlugin, UnidentifiedImageError
+    from PIL import Image, ImageSequence, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # It warns above this, and refuses twice as many.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors store a lot there.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     head = file.read(32)
     file.seek(0)
-    is_deep_png = head.startswith(b"\x89PNG") and head[24:25] == b"\x10"
+    png_bits = head[24] if head.startswith(b"\x89PNG") and head[24:] else 8
     try:
         if head.startswith(b"\xff\xd8"):
             # Image.open would hide why it fails, and take a phone's previews for pages.
@@ -122,9 +123,11 @@ def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
             image = Image.open(file, formats=_PILLOW_FORMATS)
         for frame in ImageSequence.Iterator(image):
             _check_size(*frame.size)
-            orientation = frame.getexif().get(_ORIENTATION_TAG)
-            if is_deep_png and (frame.mode != "I;16" or frame.has_transparency_data):
-                yield Page(_deep_png(file, frame), orientation)
+            frame.load()
+            orientation = _orientation_of(frame, say)
+            is_plain_grey = frame.mode in ("L", "I;16") and not frame.has_transparency_data
+            if png_bits != 8 and frame.mode not in ("1", "P") and not is_plain_grey:
+                yield Page(_whole_png(file, frame), orientation)
                 continue
             if frame.mode == "CMYK":
                 say(_CMYK_NOTICE)
@@ -132,18 +135,30 @@ def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
             mode = "RGBA" if frame.has_transparency_data else mode
             pixels = np.asarray(frame if frame.mode == mode else frame.convert(mode))
             yield Page(np.atleast_3d(pixels), orientation)
+        if image.format == "GIF":  # Pillow takes a cut between two frames for the end.
+            file.seek(0)
+            if not file.read().rstrip(b"\0").endswith(b"\0;"):
+                say("A GIF does not end with its end mark, so it may be cut short.")
     except Image.DecompressionBombError:
         raise _TooLarge from None
     except UnidentifiedImageError:
         raise ValueError("its header cannot be read") from None
 
 
-def _deep_png(file: BinaryIO, image: Any) -> NDArray[Any]:
-    """Pillow would cut 16-bit colour and alpha to 8 bits."""
+def _orientation_of(image: Any, say: Say) -> object:
+    try:
+        return image.getexif().get(_ORIENTATION_TAG)
+    except Exception:  # The pixels are whole.
+        say("An image's EXIF data cannot be read, so it is not turned.")
+        return None
+
+
+def _whole_png(file: BinaryIO, image: Any) -> NDArray[Any]:
+    """Pillow cuts 16-bit colour to 8 bits, and loses the transparency of grey that is not 8."""
     import imagecodecs
 
     if image.is_animated:
-        raise NotImplementedError("it is an animation with 16-bit colour")
+        raise NotImplementedError("it is an animation whose colour or alpha is not of 8 bits")
     logging.getLogger("imagecodecs").disabled = True  # It warns of harmless colour profiles.
     file.seek(0)
     return _grey_alpha_to_rgba(np.atleast_3d(imagecodecs.png_decode(file.read())))
