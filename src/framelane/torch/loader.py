@@ -9,7 +9,7 @@ import torch.utils.data
 from torch.utils.data import _utils, dataloader
 
 from framelane.errors import DeviceError
-from framelane.torch import pickling, placing
+from framelane.torch import placing
 from framelane.torch.batches import Arrived
 from framelane.torch.context import LaneContext
 
@@ -111,7 +111,7 @@ class _OwnProcessIterator(dataloader._SingleProcessDataLoaderIter):  # type: ign
 
     def _next_data(self) -> Any:
         batch = super()._next_data()
-        return batch if self._device is None else pickling.moved(batch, self._device)
+        return batch if self._device is None else placing.move_now(batch, self._device)
 
 
 class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: ignore[misc]

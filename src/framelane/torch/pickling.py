@@ -40,11 +40,12 @@ def join(pickled: bytes, pieces: Sequence[torch.Tensor], device: torch.device | 
     return _Unpickler(pickled, pieces, device).load()
 
 
-def moved(batch: Any, device: torch.device) -> Any:
-    """A copy with its tensors on `device`. Pickling finds them in a class of any kind."""
+def moved(batch: Any, device: torch.device) -> tuple[Any, list[Any]]:
+    """A copy on `device`, and its leaves. Pickling finds tensors in a class of any kind."""
     pickler = _MovingPickler(file := io.BytesIO(), device)
     pickler.dump(batch)
-    return _MovedUnpickler(file.getvalue(), pickler.leaves).load()
+    copy = _MovedUnpickler(file.getvalue(), pickler.leaves).load()
+    return copy, [leaf for _, leaf in pickler.leaves.values()]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -182,6 +183,8 @@ class _MovingPickler(pickle.Pickler):
         self._device = device
 
     def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, torch.nn.Parameter):  # It pickles as its class and a plain tensor.
+            return None
         moves = isinstance(value, torch.Tensor | PackedSequence)
         if not moves and not isinstance(value, np.ndarray | type | types.FunctionType):
             return None

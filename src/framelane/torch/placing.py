@@ -30,21 +30,28 @@ def on_host(batch: Arrived, *, pinned: bool = False) -> Any:
 def start_move(batch: Arrived, device: torch.device) -> Callable[[], Any]:
     """Returns a function that waits for the move, and gives the batch."""
     if device.type != "cuda" or not has_cuda():
-        return lambda: pickling.moved(on_host(batch), device)
+        return lambda: move_now(on_host(batch), device)
     with torch.inference_mode(False):  # The step that gets this batch may be in another mode.
         tensors, done = _queue_upload(batch.pieces, device)
     pickled = batch.pickled
 
     def finish() -> Any:
         done.synchronize()  # So that any stream may use it, and the host cannot run far ahead.
-        # Unmapping an expandable segment, as in `empty_cache`, waits for no other stream.
-        current = torch.cuda.current_stream(device)
-        for tensor in tensors:
-            if tensor.is_cuda:
-                tensor.record_stream(current)
+        _note_current_stream(tensors, device)
         return pickling.join(pickled, tensors, device)
 
     return finish
+
+
+def move_now(batch: Any, device: torch.device) -> Any:
+    if device.type != "cuda" or not has_cuda():
+        return pickling.moved(batch, device)[0]
+    _follow_users(device)
+    with torch.cuda.stream(stream := _upload_stream(device)):
+        moved, leaves = pickling.moved(batch, device)
+    stream.synchronize()
+    _note_current_stream(leaves, device)
+    return moved
 
 
 def _host_tensor(piece: ArrivedPiece) -> torch.Tensor:
@@ -102,16 +109,28 @@ def _upload_stream(device: torch.device) -> Any:
     return torch.cuda.ExternalStream(_native.create_stream(_context(device.index)), device)
 
 
+def _follow_users(device: torch.device) -> None:
+    """torch reuses memory in the upload stream's order, but any other may still be reading it."""
+    handle = _upload_stream(device).cuda_stream
+    _native.order_streams(_context(device.index), WHOLE_CONTEXT, handle)
+
+
+def _note_current_stream(leaves: list[Any], device: torch.device) -> None:
+    """It is slow, and needed only where torch gives memory back behind one stream alone."""
+    settings = (os.environ.get(f"PYTORCH_{name}_CONF", "") for name in ("ALLOC", "CUDA_ALLOC"))
+    if any("expandable_segments" in text or "cudaMallocAsync" in text for text in settings):
+        for leaf in leaves:
+            if getattr(leaf, "is_cuda", False) and getattr(leaf, "layout", 0) is torch.strided:
+                leaf.record_stream(torch.cuda.current_stream(device))
+
+
 def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[list[Any], Any]:
     stream, context = _upload_stream(device), _context(device.index)
     handle = stream.cuda_stream
-    # torch hands out memory that is free in this stream's order, but the batch that had it before
-    # may still be read on any other.
-    follow_users = functools.partial(_native.order_streams, context, WHOLE_CONTEXT, handle)
     tensors, targets, sources, sizes = [], [], [], []
     with torch.cuda.stream(stream):
         if torch.are_deterministic_algorithms_enabled():  # Then `empty` fills its memory.
-            follow_users()
+            _follow_users(device)
         for piece in pieces:
             if piece.stays_on_host:
                 tensors.append(_host_tensor(piece))
@@ -124,7 +143,7 @@ def _queue_upload(pieces: list[ArrivedPiece], device: torch.device) -> tuple[lis
     for lease in {piece.memory.lease for piece in pieces}:
         if lease is not None:
             _native.add_own_stream(lease, context, handle, stream)
-    follow_users()
+    _follow_users(device)
     if not (status := _native.enter_context(context)):
         # One at a time: the driver's call for a batch of such sizes blocks until they have ended.
         status = _native.queue_uploads(targets, sources, sizes, False, handle)

@@ -1,6 +1,7 @@
 """Small CUDA kernels, compiled for the GPU at hand by NVRTC on first use."""
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from framelane.memory.cuda.errors import check
 
 _THREADS = 256
 _MAX_BLOCKS = 1 << 16
+_compiling = threading.Lock()  # Threads that import NVRTC at once see it half loaded.
 
 
 class Kernel:
@@ -23,7 +25,8 @@ class Kernel:
     def launch(self, gpu: Gpu, stream: int, items: int, arguments: Sequence[Any]) -> None:
         """`arguments` are ctypes values."""
         if gpu not in self._functions:
-            self._functions[gpu] = self._load(gpu)
+            with _compiling:
+                self._functions[gpu] = self._functions.get(gpu) or self._load(gpu)
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         grid = min(-(-items // _THREADS), _MAX_BLOCKS), 1, 1
         with gpu as cuda:
