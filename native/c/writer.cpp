@@ -24,6 +24,7 @@ struct fl_draft {
   std::shared_ptr<const Layout> layout;
   Slot slot;
   Arrays arrays;
+  bool is_kept = false;  // Its loan has ended, and only the slot is still held.
 };
 
 namespace {
@@ -148,15 +149,10 @@ void fill(Region& region, uint8_t* to, const DLTensor& tensor, const Array& arra
   if (!from_gpu || (!others.empty() && !order({stream}, others))) drain({stream});
 }
 
-void give_up(Writer& writer, Slot slot, const GpuWork& work) {
-  writer.abandon_draft();
-  writer.release_after(work, slot);
-}
-
-// Whatever happens, the slot is no longer the caller's.
+// Whatever happens, the loan ends. The slot stays the caller's only if it `keeps` it.
 template <class Fill>
 fl_status publish(Writer& writer, const Layout& layout, Slot slot, const fl_publish_options* given,
-                  Writer::Filled filled, uint64_t* seq, Fill fill) {
+                  Writer::Filled filled, uint64_t* seq, bool keeps, Fill fill) {
   GpuWork work;
   try {
     const auto options = with_defaults<fl_publish_options>(FL_PUBLISH_OPTIONS_INIT, given);
@@ -167,14 +163,26 @@ fl_status publish(Writer& writer, const Layout& layout, Slot slot, const fl_publ
                    caller);
     frame.is_monotonic = options.timestamp_ns == FL_NOW;
     if (!frame.is_monotonic) frame.timestamp_ns = options.timestamp_ns;
-    const uint64_t number = writer.publish(frame, slot, filled, work, true);
+    const uint64_t number = writer.publish(frame, slot, filled, work, !keeps);
     if (seq) *seq = number;
     return FL_OK;
   } catch (const std::exception&) {
-    if (work.empty()) work = work_on(nullptr, writer.options.gpu);
-    give_up(writer, slot, work);
+    writer.abandon_draft();
+    if (keeps) throw;
+    writer.release_after(work.empty() ? work_on(nullptr, writer.options.gpu) : work, slot);
     throw;
   }
+}
+
+fl_status publish_draft(fl_draft* draft, const fl_publish_options* options, uint64_t* seq,
+                        bool keeps) {
+  require(draft, "draft");
+  Writer& writer = *draft->writer;
+  if (writer.is_inherited()) throw writer.ending();
+  if (draft->is_kept) throw Error(ErrorKind::kInvalid, "a draft can be published only once");
+  draft->is_kept = keeps;
+  return publish(writer, *draft->layout, draft->slot, options, Writer::Filled::kInPlace, seq, keeps,
+                 [&](void* stream, GpuWork& work) { work = work_on(stream, writer.options.gpu); });
 }
 
 void close(fl_writer* writer, const Writer::Failure& failure) {
@@ -226,7 +234,7 @@ fl_status fl_writer_write(fl_writer* writer, const fl_array* arrays, size_t coun
     Wait wait(writer->caller, as_timeout(timeout_ns));
     const Slot slot = writer->core->loan(*layout, wait);
     if (!slot) return fail(writer->core->timed_out(timeout_ns));
-    return publish(*writer->core, *layout, slot, options, Writer::Filled::kByWrite, seq,
+    return publish(*writer->core, *layout, slot, options, Writer::Filled::kByWrite, seq, false,
                    [&](void* stream, GpuWork& work) {
                      for (size_t i = 0; i < count; ++i) {
                        const Array& array = layout->arrays[i];
@@ -260,15 +268,15 @@ const fl_array* fl_draft_array(const fl_draft* draft, size_t index) {
 }
 
 fl_status fl_draft_publish(fl_draft* draft, const fl_publish_options* options, uint64_t* seq) {
-  const std::unique_ptr<fl_draft> owned(draft);
-  return guarded([&] {
-    require(draft, "draft");
-    Writer& writer = *draft->writer;
-    if (writer.is_inherited()) throw writer.ending();
-    return publish(
-        writer, *draft->layout, draft->slot, options, Writer::Filled::kInPlace, seq,
-        [&](void* stream, GpuWork& work) { work = work_on(stream, writer.options.gpu); });
-  });
+  std::unique_ptr<fl_draft> owned(draft);
+  const fl_status status = guarded([&] { return publish_draft(draft, options, seq, false); });
+  if (draft && draft->is_kept) fl_draft_discard(owned.release(), nullptr);
+  return status;
+}
+
+fl_status fl_draft_publish_and_keep(fl_draft* draft, const fl_publish_options* options,
+                                    uint64_t* seq) {
+  return guarded([&] { return publish_draft(draft, options, seq, true); });
 }
 
 void fl_draft_discard(fl_draft* draft, void* stream) {
@@ -281,7 +289,8 @@ void fl_draft_discard(fl_draft* draft, void* stream) {
     return FL_OK;
   });
   guarded([&] {
-    give_up(*draft->writer, draft->slot, work);
+    if (!draft->is_kept) draft->writer->abandon_draft();
+    draft->writer->release_after(work, draft->slot);
     return FL_OK;
   });
 }

@@ -147,6 +147,11 @@ const fl_array* fl_draft_array(const fl_draft* draft, size_t index);
 fl_status fl_draft_publish(fl_draft* draft, const fl_publish_options* options, uint64_t* seq);
 void fl_draft_discard(fl_draft* draft, void* stream);
 
+/* Publishes, but leaves the draft to you, even on a failure. Its arrays may still be read, never
+ * written, and its slot is not reused until fl_draft_discard. It cannot be published again. */
+fl_status fl_draft_publish_and_keep(fl_draft* draft, const fl_publish_options* options,
+                                    uint64_t* seq);
+
 fl_status fl_writer_get_stats(fl_writer* writer, fl_writer_stats* stats);
 
 /* Ends a call that waits, or else the next one that would, with FL_INTERRUPTED. Safe in a signal

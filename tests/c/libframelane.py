@@ -123,6 +123,7 @@ SIGNATURES = {
     "writer_loan": [Status, _P, _P, _SIZE, _NS, _P],
     "draft_array": [c.POINTER(Array), _P, _SIZE],
     "draft_publish": [Status, _P, _P, _P],
+    "draft_publish_and_keep": [Status, _P, _P, _P],
     "draft_discard": [None, _P, _P],
     "writer_get_stats": [Status, _P, _P],
     "writer_interrupt": [None, _P],

@@ -258,3 +258,25 @@ def test_failed_calls_and_discards_give_their_slots_back(lib):
             lib.publish(lib.loan(writer, CUBE, 0), meta_size=1)
         lib.draft_discard(lib.loan(writer, CUBE, 0), None)
     assert lib.write(writer, CUBE, 0) == 1
+
+
+def test_a_kept_draft_holds_its_slot_and_is_published_only_once(lib, to_python):
+    writer, reader = to_python
+    draft = lib.loan(writer, CUBE)
+    kept = lib.draft_array(draft, 0).contents.tensor.view()
+    kept[...] = CUBE
+    lib.draft_publish_and_keep(draft, None, None)
+    assert np.array_equal(reader.read(DEADLINE_S).array, CUBE)
+    for _ in range(600):
+        other = lib.loan(writer, CUBE)
+        lib.draft_array(other, 0).contents.tensor.view()[...] = 0
+        lib.draft_publish_and_keep(other, None, None)
+        lib.draft_discard(other, None)
+        reader.read(DEADLINE_S)
+    assert lib.writer_stats(writer).pool_bytes < 1 << 18
+    with pytest.raises(CError, match="only once"):
+        lib.draft_publish_and_keep(draft, None, None)
+    lib.close(writer)
+    assert np.array_equal(kept, CUBE)
+    with pytest.raises(CError, match="only once"):
+        lib.publish(draft)
