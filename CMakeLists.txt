@@ -36,6 +36,12 @@ target_link_options(framelane PRIVATE "LINKER:--version-script=${exports}" "LINK
 target_compile_definitions(framelane PRIVATE FRAMELANE_VERSION="${PROJECT_VERSION}")
 set_target_properties(framelane PROPERTIES SOVERSION 0 LINK_DEPENDS ${exports})
 
+option(FRAMELANE_GSTREAMER "Build the GStreamer plugin" OFF)
+if(FRAMELANE_GSTREAMER)
+  enable_language(C)
+  add_subdirectory(native/gstreamer)
+endif()
+
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(nanobind CONFIG REQUIRED)

@@ -8,7 +8,7 @@ CXX_FILES := $(wildcard $(foreach type,c cpp cu h,$(FOLDERS_WITH_C:=/*.$(type)))
 # A file stays on one worker, so that its builds and browsers are set up once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-all lint format bench clean
+.PHONY: demo test test-all lint format bench gstreamer clean
 
 demo: .venv/installed
 	$(BIN)/framelane demo $(ARGS)
@@ -32,6 +32,12 @@ format: .venv/group-lint
 
 bench: .venv/group-bench
 	$(BIN)/python -m benchmarks.host $(ARGS)
+
+# GStreamer loads every library in a plugin's folder, so the rest of the build lies elsewhere.
+gstreamer:
+	cmake -S . -B build/gstreamer-parts -DFRAMELANE_GSTREAMER=ON
+	cmake --build build/gstreamer-parts --target gstframelane --parallel 2
+	install -C -D -t build/gstreamer build/gstreamer-parts/native/gstreamer/libgstframelane.so
 
 clean:
 	rm -rf .venv build dist
