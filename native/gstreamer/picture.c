@@ -255,6 +255,10 @@ static guint8* row_of(const GstVideoFrame* frame, guint plane, int row) {
 
 void picture_copy_to_array(const Picture* picture, const GstVideoFrame* from, guint8* to) {
   const GstVideoInfo* dense = &picture->dense;
+  if (picture_is_dense(picture, from)) {
+    memcpy(to, from->data[0], dense->size);
+    return;
+  }
   for (guint plane = 0; plane < GST_VIDEO_INFO_N_PLANES(dense); ++plane) {
     for (int row = 0; row < rows_of_plane(dense, plane); ++row, to += dense->stride[plane]) {
       memcpy(to, row_of(from, plane, row), dense->stride[plane]);

@@ -206,10 +206,6 @@ static fl_status publish_copy(FramelaneSink* self, const GstVideoFrame* frame,
                               const fl_publish_options* options) {
   fl_writer* writer = outlet_writer(self->outlet);
   fl_array array = picture_array(&self->picture);
-  if (picture_is_dense(&self->picture, frame)) {
-    array.tensor.data = frame->data[0];
-    return fl_writer_write(writer, &array, 1, options, OUTLET_WAIT_NS, NULL);
-  }
   fl_draft* draft;
   const fl_status status = fl_writer_loan(writer, &array, 1, OUTLET_WAIT_NS, &draft);
   if (status != FL_OK) return status;
