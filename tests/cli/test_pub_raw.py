@@ -130,3 +130,18 @@ def test_raw_frames_without_a_size_are_told_to_give_one():
     with piped() as process, receiving():
         status, _, (line,) = finish(process, pattern(0).tobytes())
     assert (status, "need --size" in line) == (1, True)
+
+
+def test_nut_from_cat_keeps_its_pixels_times_and_colours():
+    meta = {"pix_fmt": "nv12", "color_space": "bt709", "color_range": "limited"}
+    frames = [pattern(seed, (72, 64)) for seed in range(3)]
+    with running("cat", "in", "--format", "nut") as cat:
+        with fl.Writer("in") as writer:
+            writer.wait_for_readers(1, DEADLINE_S)
+            for index, frame in enumerate(frames):
+                writer.write(frame, meta=meta | {"pts": index / 4})
+        data = finish(cat)[1]
+    with receiving() as received, piped("--pix-fmt", "nv12") as process:
+        assert finish(process, data)[0] == 0
+    assert np.array_equal(pixels_of(received), frames)
+    assert [each.meta for each in received] == [meta | {"pts": index / 4} for index in range(3)]

@@ -1,13 +1,16 @@
 import http.server
+import io
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
+from PIL import Image
 from piping import finish, lasting_lines, pixels_of, published, times_of
-from support.clips import decoded, make_clip
+from support.clips import decoded, make_clip, picture
 from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
@@ -196,3 +199,14 @@ def test_a_live_playlist_may_outwait_the_silence_and_ends_only_by_its_end_tag(
     else:
         with pytest.raises(VideoError, match=cause):
             list(frames)
+
+
+def test_a_live_stream_without_stamps_is_timed_as_it_arrives(server, tmp_path):
+    Image.fromarray(picture(0)).save(jpeg := io.BytesIO(), "jpeg")
+    head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % jpeg.tell()
+    (tmp_path / "video").write_bytes((head + jpeg.getvalue() + b"\r\n") * 5)
+    frames = Stream(f"{server.url}/video", Settings()).play()
+    assert next(frames).seconds == 0
+    time.sleep(0.2)
+    assert next(frames).seconds >= 0.2
+    frames.close()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from framelane.errors import Error
 from framelane.memory.cuda.driver import Gpu
+from framelane.picture import COLOR_SPACES
 from framelane.sources.ffmpeg_options import is_decoder_option, is_input_option
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 # Or FFmpeg holds back seconds of a live source to count its rate, and then gives them in a burst.
 LOW_DELAY = {"fpsprobesize": "0"}
 _FALLBACK_RATE = 25
+_NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS.
+_COLOR_RANGES = {"limited": 1, "full": 2}
 # FFmpeg would play these as pictures of text.
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
 # Other formats only guess their duration, so it says nothing about a missing end.
@@ -82,7 +85,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._seconds: Fraction | None = None  # A sum of floats would drift.
-        self._last_arrival = 0.0
+        self._last_arrival = 0
 
     def place(
         self, video: Video, frames: Iterator["VideoFrame"], *, is_live: bool = False
@@ -92,18 +95,18 @@ class Timeline:
         time_base, aspect = stream.time_base, stream.sample_aspect_ratio
         # AVI stores no presentation times, and FFmpeg's guesses are out of order with B-frames.
         is_avi = video.container.format.name == "avi"
+        # As with a camera's MJPEG over HTTP, for which FFmpeg makes up 25 frames a second.
+        is_unstamped = is_live and bool(video.container.format.flags & _NO_TIMESTAMPS)
         for frame in frames:
             ticks = frame.dts if is_avi else frame.pts
             # Raw streams have no stamps, and in joined files they start again.
             if ticks is not None and previous is not None and ticks > previous and time_base:
                 gap = (ticks - previous) * time_base
-            previous, arrival = ticks, time.monotonic()
+            previous, arrival = ticks, time.monotonic_ns()
             if self._seconds is None:
                 self._seconds = Fraction()
-            elif is_first and is_live:  # The outage took time too.
-                self._seconds += max(
-                    gap, Fraction(round(1e3 * (arrival - self._last_arrival)), 1000)
-                )
+            elif is_unstamped or (is_first and is_live):  # An outage takes time too.
+                self._seconds += Fraction(max(arrival - self._last_arrival, 1), 10**9)
             else:
                 self._seconds += gap
             self._last_arrival, is_first = arrival, False
@@ -160,6 +163,9 @@ def _decoder_for(stream: "VideoStream", settings: Settings) -> "VideoCodecContex
     if settings.keeps_alpha and tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         usual, decoder = decoder, CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")
         decoder.colorspace, decoder.color_range = usual.colorspace, usual.color_range
+    if decoder.name == "rawvideo":  # As `framelane cat` tags NUT.
+        decoder.colorspace = COLOR_SPACES.get(tags.get("color_space", ""), decoder.colorspace)
+        decoder.color_range = _COLOR_RANGES.get(tags.get("color_range", ""), decoder.color_range)
     if decoder.is_hwaccel:  # Enough to keep NVDEC busy. Each takes up a picture on the GPU.
         decoder.thread_count = 3
     decoder.options = dict(settings.options)

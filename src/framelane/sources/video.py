@@ -1,12 +1,11 @@
 """Video files and pipes, decoded by PyAV."""
 
-import contextlib
 import io
 import os
 import stat
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -20,7 +19,6 @@ from framelane.sources.decoding import (
     Timeline,
     VideoError,
     decode_whole,
-    open_input,
     open_video,
     require_pyav,
     require_whole_packets,
@@ -29,9 +27,6 @@ from framelane.sources.decoding import (
 from framelane.sources.ffmpeg_log import watching_log
 from framelane.sources.pixel_formats import RGB, Form
 from framelane.sources.tls import require_certificates
-
-if TYPE_CHECKING:
-    from av.container import InputContainer
 
 _SIGNATURES = (b"ftyp", b"\x1a\x45\xdf\xa3", b"AVI ")  # MP4, Matroska and AVI.
 # y4m, NUT, and MPEG-TS that begins with a table. Raw pixels will not begin like these.
@@ -144,26 +139,6 @@ def _last_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
         return file.read(TAIL_BYTES)
-
-
-@contextlib.contextmanager
-def open_file(path: Path) -> Iterator["InputContainer"]:
-    """FFmpeg's errors, also those within the block, become a VideoError that names the cause."""
-    require_pyav()
-    from av import FFmpegError
-
-    if not _first_bytes(path):
-        raise VideoError(f'"{path}" is empty')
-    try:
-        # Otherwise FFmpeg takes what comes before a colon for a protocol, and %d for a number.
-        container = open_input(f"file:{path.absolute()}", options={"pattern_type": "none"})
-    except FFmpegError:
-        raise _unrecognized(path) from None
-    with container:
-        try:
-            yield container
-        except FFmpegError as error:
-            raise truncated(path, f'FFmpeg says "{error.strerror}"') from None
 
 
 def _first_bytes(path: Path) -> bytes:
