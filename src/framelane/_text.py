@@ -21,6 +21,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
+def long_duration(seconds: float) -> str:
+    for length, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.1f} s"
+
+
 def without_secrets(text: str) -> str:
     """A URL without its password and query, since messages end up in logs. Other text stays."""
     scheme, separator, rest = text.partition("://")

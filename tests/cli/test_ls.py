@@ -12,9 +12,9 @@ from support.peers import in_thread
 from support.processes import eventually
 
 import framelane as fl
-from framelane.cli.monitor.stalls import explain_stalls
-from framelane.cli.monitor.watcher import watching
 from framelane.lane.discovery import PATIENCE_S
+from framelane.monitor.stalls import explain_stalls
+from framelane.monitor.watcher import watching
 
 
 def test_the_json_agrees_with_the_ends_own_statistics():

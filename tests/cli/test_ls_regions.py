@@ -8,8 +8,8 @@ from support.processes import eventually
 from support.regions import MIB, BackingFile, fmvk_header
 
 import framelane as fl
-from framelane.cli.monitor.stalls import explain_stalls
-from framelane.cli.monitor.watcher import watching
+from framelane.monitor.stalls import explain_stalls
+from framelane.monitor.watcher import watching
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from support.commands import run
 from support.processes import eventually, wait_to_be_killed
 
 import framelane as fl
-from framelane.cli.monitor.stalls import explain_stalls
-from framelane.cli.monitor.watcher import watching
+from framelane.monitor.stalls import explain_stalls
+from framelane.monitor.watcher import watching
 
 
 def ls_lines():

@@ -36,6 +36,10 @@ def check_lane(lane: str, hint: str = "LANE") -> Address:
     return _check_address(parse_address, lane, hint)
 
 
+def check_addresses(addresses: list[str] | None) -> list[Address]:
+    return [check_lane(address, "ADDRESS") for address in addresses or []]
+
+
 def check_socket_address(address: str, hint: str) -> Address:
     return _check_address(parse_socket_address, address, hint)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from framelane.cli.arguments import Addresses, check_interval
+from framelane.cli.arguments import Addresses, check_addresses, check_interval
 from framelane.errors import Error
 
 
@@ -30,11 +30,11 @@ def ls(
 
     import msgspec
 
-    from framelane.cli.monitor.page import print_overview
-    from framelane.cli.monitor.watcher import watching
+    from framelane.cli.monitor.tables import print_overview
     from framelane.cli.terminal import open_console
+    from framelane.monitor.watcher import watching
 
-    with watching(addresses or []) as watcher:
+    with watching(check_addresses(addresses)) as watcher:
         due = time.monotonic() + interval
         overview = watcher.look()
         if interval and (overview.lanes or overview.servers):

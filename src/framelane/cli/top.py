@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from framelane.cli.arguments import Addresses, check_interval
+from framelane.cli.arguments import Addresses, check_addresses, check_interval
 from framelane.cli.running import until_stopped
 
 
@@ -26,12 +26,12 @@ def top(
     check_interval(interval, shortest=0.1)
     with until_stopped():
         from framelane.cli.monitor.live import show_live
-        from framelane.cli.monitor.page import print_overview
-        from framelane.cli.monitor.watcher import watching
+        from framelane.cli.monitor.tables import print_overview
         from framelane.cli.terminal import open_console
+        from framelane.monitor.watcher import watching
 
         console = open_console()
-        with watching(addresses or []) as watcher:
+        with watching(check_addresses(addresses)) as watcher:
             if sys.stdout.isatty() and not console.is_dumb_terminal:
                 show_live(console, watcher.look, interval)
                 return

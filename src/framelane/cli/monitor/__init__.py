@@ -1,1 +1,1 @@
-"""What `framelane ls` and `framelane top` share: looking, comparing looks, and the tables."""
+"""How `framelane ls` and `framelane top` draw what `framelane.monitor` finds."""

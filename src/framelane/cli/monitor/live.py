@@ -1,18 +1,24 @@
-"""The loop of `top` on a terminal."""
+"""The loop of `top` on a terminal, and its keys."""
 
 import contextlib
+import os
+import re
+import select
 import signal
+import termios
 import time
+import tty
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.live import Live
 
-from framelane.cli.monitor.keyboard import keyboard
-from framelane.cli.monitor.records import Overview
 from framelane.cli.monitor.screen import Screen
+from framelane.monitor.records import Overview
 
 _ATTENTION_S = 0.1  # How soon a new size or Ctrl-Z is noticed.
+_STDIN = 0
+_KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Z~]|.", re.DOTALL)
 _LINE_KEYS = {b"\x1b[A": -1, b"\x1bOA": -1, b"k": -1, b"\x1b[B": 1, b"\x1bOB": 1, b"j": 1}
 _PAGE_KEYS = {b"\x1b[5~": -1, b"b": -1, b"\x1b[6~": 1, b" ": 1}
 
@@ -29,7 +35,7 @@ def _show_until_suspended(
 ) -> bool:
     due, drawn_at_size = 0.0, None
     live = Live(console=console, screen=True, auto_refresh=False)
-    with _noting(signal.SIGTSTP) as noted, keyboard() as wait_for_keys, live:
+    with _noting(signal.SIGTSTP) as noted, _keyboard() as wait_for_keys, live:
         while not noted:
             if time.monotonic() >= due:
                 overview, drawn_at_size = look(), None
@@ -54,3 +60,31 @@ def _noting(number: signal.Signals) -> Iterator[list[int]]:
         yield noted
     finally:
         signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], list[bytes]]]:
+    """Gives a function that waits for keys, for at most so many seconds."""
+    if not os.isatty(_STDIN):
+        yield _no_keys
+        return
+    settings = termios.tcgetattr(_STDIN)
+    try:
+        tty.setcbreak(_STDIN)
+        yield _keys
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal has hung up.
+            termios.tcsetattr(_STDIN, termios.TCSAFLUSH, settings)
+
+
+def _keys(timeout: float) -> list[bytes]:
+    poll = select.poll()
+    poll.register(_STDIN, select.POLLIN)
+    if not poll.poll(timeout * 1000):
+        return []
+    return _KEY.findall(os.read(_STDIN, 1024) or b"q")
+
+
+def _no_keys(timeout: float) -> list[bytes]:
+    time.sleep(timeout)
+    return []

@@ -7,10 +7,10 @@ from rich.text import Text
 
 from framelane._text import counted
 from framelane.cli.monitor.grid import cell
-from framelane.cli.monitor.records import Overview
-from framelane.cli.monitor.stalls import explain_stalls
 from framelane.cli.monitor.tables import nothing_found, tables
 from framelane.cli.text import size
+from framelane.monitor.records import Overview
+from framelane.monitor.stalls import explain_stalls
 
 
 class Screen:

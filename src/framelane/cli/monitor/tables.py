@@ -6,10 +6,10 @@ from rich.console import Console
 from rich.text import Text
 
 from framelane.cli.monitor.grid import Column, Row, cell, lay_out
-from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Share, Unreachable
-from framelane.cli.monitor.stalls import NOTABLE_SHARE, full_senders, is_full
 from framelane.cli.text import duration, size
 from framelane.lane.address import lane_folder
+from framelane.monitor.records import Lane, Overview, Reader, Server, Share, Unreachable
+from framelane.monitor.stalls import NOTABLE_SHARE, explain_stalls, full_senders, is_full
 
 _LANE_COLUMNS = (
     Column("LANE", 0, "left"),
@@ -65,6 +65,14 @@ _UNREACHABLE_COLUMNS = (
     Column("PID", 2),
     Column("STATE", 3, "left"),
 )
+
+
+def print_overview(console: Console, overview: Overview) -> None:
+    """As text that stays: for `ls`, and for `top` without a terminal."""
+    blocks = tables(console, overview) or [[nothing_found()]]
+    if stalls := [cell(sentence, "bold red") for sentence in explain_stalls(overview.lanes)]:
+        blocks.append(stalls)
+    console.print(Text("\n\n").join(Text("\n").join(block) for block in blocks), soft_wrap=True)
 
 
 def tables(console: Console, overview: Overview) -> list[list[Text]]:

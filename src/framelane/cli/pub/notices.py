@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable
 
 import framelane as fl
-from framelane._text import counted
-from framelane.cli.text import long_duration
+from framelane._text import counted, long_duration
 from framelane.lane.internal import set_outage
 
 _OUTAGES_SHOWN, _PERIOD_S = 5, 3600

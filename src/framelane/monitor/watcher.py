@@ -1,20 +1,22 @@
-"""Looks at lanes, servers and regions again and again, and keeps what the rates need."""
+"""Looks at lanes, servers and regions again and again, and works out their rates."""
 
+import collections
 import contextlib
 import resource
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from framelane._native import RegionFile, check_lane_folder
-from framelane.cli.arguments import check_lane
-from framelane.cli.monitor.rates import compare_lanes, compare_servers
-from framelane.cli.monitor.records import Lane, Overview, Reader, Server, Unreachable
 from framelane.errors import Error
-from framelane.lane.address import Address
+from framelane.lane.address import Address, parse_address
 from framelane.lane.discovery import PATIENCE_S, Answer, Inquirer, listed_addresses
+from framelane.monitor.records import Lane, Overview, Reader, Sender, Server, Share, Unreachable
+
+_Part = TypeVar("_Part", Reader, Share, Sender)
 
 
 class _Observation(NamedTuple):
@@ -23,9 +25,9 @@ class _Observation(NamedTuple):
 
 
 @contextlib.contextmanager
-def watching(addresses: Sequence[str]) -> Iterator["Watcher"]:
+def watching(addresses: Sequence[str | Address]) -> Iterator["Watcher"]:
     """With no addresses, it watches whatever is in the lane folder."""
-    parsed = list(dict.fromkeys(check_lane(address, "ADDRESS") for address in addresses))
+    parsed = list(dict.fromkeys(map(parse_address, addresses)))
     if not parsed:
         check_lane_folder()  # Another user's would seem empty.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -59,11 +61,11 @@ class Watcher:
             before, then = self._last.get(address, (None, 0))
             if isinstance(found, Lane):
                 if isinstance(before, Lane):
-                    compare_lanes(found, before, at - then)
+                    _compare_lanes(found, before, at - then)
                 overview.lanes.append(found)
             elif isinstance(found, Server):
                 if isinstance(before, Server):
-                    compare_servers(found, before, at - then)
+                    _compare_servers(found, before, at - then)
                 overview.servers.append(found)
             else:
                 overview.unreachable.append(found)
@@ -133,3 +135,63 @@ def _understand(answer: Answer) -> Lane | Server | Unreachable:
             reader.stalled_s = None
     found.name, found.pid = answer.name(found.name), pid or found.pid
     return found
+
+
+def _compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
+    if now.epoch != before.epoch or now.frames < before.frames:  # Another writer.
+        return
+    now.frames_per_s = (now.frames - before.frames) / seconds
+    now.bytes_per_s = _rate(now.bytes_published, before.bytes_published, seconds)
+    if now.frame_bytes is not None:
+        now.bytes_per_s = now.frames_per_s * now.frame_bytes
+    now.wait_share = _share(now.waited_s, before.waited_s, seconds)
+    for reader, was in _pairs(now.readers, before.readers, "name", "pid", "mode", "depth", "share"):
+        reader.frames_per_s = _rate(reader.received, was.received, seconds)
+        reader.drops_per_s = _rate(reader.dropped, was.dropped, seconds)
+        reader.stall_share = _share(reader.stalled_s, was.stalled_s, seconds)
+    for share, earlier in _pairs(now.shares, before.shares, "name"):
+        share.done_per_s = _rate(share.done, earlier.done, seconds)
+        share.drops_per_s = _rate(share.dropped, earlier.dropped, seconds)
+        share.stall_share = min(sum(each.stall_share or 0 for each in now.members_of(share)), 1.0)
+    for sender, former in _pairs(now.senders, before.senders, "name", "pid"):
+        sender.frames_per_s = _rate(sender.frames, former.frames, seconds)
+
+
+def _compare_servers(now: Server, before: Server, seconds: float) -> None:
+    if now.pid != before.pid or now.calls < before.calls:  # Another server.
+        return
+    calls = now.calls - before.calls
+    batches = sum(now.batch_sizes.values()) - sum(before.batch_sizes.values())
+    now.calls_per_s = calls / seconds
+    now.bytes_per_s = _rate(now.bytes_received, before.bytes_received, seconds)
+    now.mean_batch = _rate(now.calls, before.calls, batches)
+    now.mean_queue_s = _rate(now.queue_s, before.queue_s, calls)
+    now.mean_compute_s = _rate(now.compute_s, before.compute_s, batches)
+
+
+def _rate(now: float | None, before: float | None, per: float) -> float | None:
+    if now is None or before is None or now < before or per <= 0:
+        return None
+    return (now - before) / per
+
+
+def _share(now_s: float | None, before_s: float | None, seconds: float) -> float | None:
+    """The two sides time a look a little differently, which may give just over 1."""
+    rate = _rate(now_s, before_s, seconds)
+    return None if rate is None else min(rate, 1.0)
+
+
+def _pairs(now: list[_Part], before: list[_Part], *identity: str) -> Iterator[tuple[_Part, _Part]]:
+    """Each with what it was, going by the fields that `identity` names."""
+    earlier = _grouped(before, identity)
+    for key, alike in _grouped(now, identity).items():
+        # Those that look alike keep their order, which tells nothing once one has come or gone.
+        if len(alike) == len(earlier[key]):
+            yield from zip(alike, earlier[key], strict=True)
+
+
+def _grouped(parts: list[_Part], identity: tuple[str, ...]) -> dict[object, list[_Part]]:
+    groups: dict[object, list[_Part]] = collections.defaultdict(list)
+    for part in parts:
+        groups[attrgetter(*identity)(part)].append(part)
+    return groups

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from framelane._text import counted
-from framelane.cli.monitor.records import Lane, Reader, Sender, Share
-from framelane.cli.text import long_duration
+from framelane._text import counted, long_duration
+from framelane.monitor.records import Lane, Reader, Sender, Share
 
 NOTABLE_SHARE = 0.01
 
