@@ -163,6 +163,7 @@ fl_status publish(Writer& writer, const Layout& layout, Slot slot, const fl_publ
                    caller);
     frame.is_monotonic = options.timestamp_ns == FL_NOW;
     if (!frame.is_monotonic) frame.timestamp_ns = options.timestamp_ns;
+    if (options.is_copy) filled = Writer::Filled::kByWrite;
     const uint64_t number = writer.publish(frame, slot, filled, work, !keeps);
     if (seq) *seq = number;
     return FL_OK;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define MAX_SIDE 32768
+#define MAX_ASPECT 16
 
 typedef struct PixelFormat {
   const char* name; /* FFmpeg's. */
@@ -67,6 +68,10 @@ fl_array picture_array(Picture* picture) {
                                .shape = picture->shape}};
 }
 
+static gboolean is_aspect(gint64 width, gint64 height) {
+  return width > 0 && width <= MAX_ASPECT * height && height <= MAX_ASPECT * width;
+}
+
 /* ---- Writing meta ---- */
 
 static void pack_text(msgpack_packer* packer, const char* text) {
@@ -84,7 +89,7 @@ static const char* name_of_matrix(GstVideoColorMatrix matrix) {
 void picture_pack_meta(const Picture* picture, double pts, msgpack_sbuffer* meta) {
   const GstVideoInfo* info = &picture->padded;
   const gboolean is_yuv = GST_VIDEO_INFO_IS_YUV(info);
-  const gboolean has_aspect = info->par_n > 0 && info->par_n != info->par_d;
+  const gboolean has_aspect = is_aspect(info->par_n, info->par_d) && info->par_n != info->par_d;
   msgpack_packer packer;
   msgpack_sbuffer_clear(meta);
   msgpack_packer_init(&packer, meta, msgpack_sbuffer_write);
@@ -150,6 +155,7 @@ static void read_colors_and_aspect(GstVideoInfo* info, msgpack_object meta) {
   if (aspect.type != MSGPACK_OBJECT_ARRAY || aspect.via.array.size != 2) return;
   const msgpack_object* sides = aspect.via.array.ptr;
   if (!is_positive_int(sides[0]) || !is_positive_int(sides[1])) return;
+  if (!is_aspect(sides[0].via.u64, sides[1].via.u64)) return;
   info->par_n = sides[0].via.u64;
   info->par_d = sides[1].via.u64;
 }

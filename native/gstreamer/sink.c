@@ -202,6 +202,7 @@ static double pts_of(FramelaneSink* self, GstBuffer* buffer) {
   return (double)pts / GST_SECOND;
 }
 
+/* fl_writer_write would be done sooner, but its threads take more CPU in all. */
 static fl_status publish_copy(FramelaneSink* self, const GstVideoFrame* frame,
                               const fl_publish_options* options) {
   fl_writer* writer = outlet_writer(self->outlet);
@@ -222,6 +223,7 @@ static fl_status try_to_publish(FramelaneSink* self, const GstVideoFrame* frame)
   /* Upstream may go on reading the buffer, or send it again, so its memory keeps the slot. */
   fl_draft* draft = outlet_seal(self->outlet, &self->picture, frame);
   if (draft) return fl_draft_publish_and_keep(draft, &options, NULL);
+  options.is_copy = TRUE;
   status = publish_copy(self, frame, &options);
   GST_OBJECT_LOCK(self);
   self->copied += status == FL_OK;

@@ -112,9 +112,10 @@ typedef struct {
   size_t meta_size;
   int64_t timestamp_ns; /* FL_NOW is CLOCK_MONOTONIC at publishing. */
   void* stream;
+  uint64_t is_copy; /* You filled the draft by copying, so statistics count it in bytes_copied. */
 } fl_publish_options;
 #define FL_PUBLISH_OPTIONS_INIT \
-  { sizeof(fl_publish_options), NULL, 0, FL_NOW, NULL }
+  { sizeof(fl_publish_options), NULL, 0, FL_NOW, NULL, 0 }
 
 typedef struct {
   size_t size;

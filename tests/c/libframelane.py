@@ -88,6 +88,7 @@ PublishOptions = _sized(
     ("meta_size", c.c_size_t, 0),
     ("timestamp_ns", c.c_int64, NOW),
     ("stream", c.c_void_p, None),
+    ("is_copy", c.c_uint64, 0),
 )
 ReaderOptions = _sized(
     ("name", c.c_char_p, None),

@@ -47,7 +47,7 @@ def test_python_gets_dense_arrays(play, reader, format, pix_fmt, shape, dtype, h
     assert [f.array.tobytes() for f in frames] == reference(play, upstream, 3, format, 854, 480)
     assert [frame.meta["pts"] for frame in frames] == [0, 0.04, 0.08]
     assert frames[0].meta["pix_fmt"] == pix_fmt
-    assert (pipeline.copied("sink") == 0) == has_pool
+    assert (pipeline.copied("sink") == 0) == (lane_stats().bytes_copied == 0) == has_pool
 
 
 @pytest.mark.parametrize("between", ["queue", "videoconvert ! video/x-raw,format=NV12 ! queue"])

@@ -105,7 +105,19 @@ def test_colours_and_aspect_come_from_meta(attach, writer):
 
 def test_meta_that_makes_no_sense_counts_as_absent(attach, writer):
     pipeline = attach(f"{SOURCE} ! {OUT}")
-    nonsense = [None, "text", b"\xff", [1], [0, 0], [2**40, 1], [-4, 3], {"a": 1}, 1e300, "nv12"]
+    nonsense = [
+        None,
+        "text",
+        b"\xff",
+        [1],
+        [0, 0],
+        [2**40, 1],
+        [-4, 3],
+        [17, 1],
+        {"a": 1},
+        1e300,
+        "nv12",
+    ]
     keys = ["pix_fmt", "pts", "pixel_aspect", "color_space"]
     times = []
     for meta in nonsense + [dict.fromkeys(keys, each) for each in [*nonsense, float("nan"), -1]]:
