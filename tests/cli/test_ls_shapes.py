@@ -32,6 +32,14 @@ def send(parent, name, count):
         parent.receive(60)
 
 
+def send_one_and_later_another(parent, name):
+    with fl.Writer("sink", connect=True, name=name) as writer:
+        for _ in range(2):
+            writer.write(FRAME)
+            parent.send()
+            parent.receive(60)
+
+
 def relay(parent):
     with (
         fl.Writer("sink", connect=True, name="relay") as writer,
@@ -95,8 +103,11 @@ def test_a_collector_shows_its_writers_and_is_behind_only_when_one_is_full(spawn
             return reader.stats().writers_failed
 
         eventually(has_noticed)
-        a, b = (started(spawn, send, name, 2) for name in "ab")
-        reader.read(20), reader.read(20)
+        a, b = (started(spawn, send_one_and_later_another, name) for name in "ab")
+        assert {reader.read(20).writer for _ in "ab"} == {"a", "b"}
+        for writer in a, b:
+            writer.send()
+            writer.receive()
         c = started(spawn, send, "c", 2)
         assert ls_lines()[-4:] == [
             f"sink {os.getpid()} 3 - 4 1 1",
