@@ -251,6 +251,22 @@ def test_a_transparent_webm_keeps_its_alpha(tmp_path, codec):
     received = published(tmp_path / "a.webm", "--pix-fmt", "rgba", "--fps", 0)
     assert_alike(pixels_of(received), [pixels] * 3)
     assert times_of(received) == pytest.approx([0, 0.04, 0.08])
+    deep = published(tmp_path / "a.webm", "--pix-fmt", "rgba64le", "--fps", 0)
+    assert_alike([(each >> 8).astype(np.uint8) for each in pixels_of(deep)], [pixels] * 3)
+
+
+@pytest.mark.parametrize(("width", "aspect"), [(64, [16, 15]), (96, None)])
+def test_the_pixel_aspect_changes_midway_with_the_very_frame(tmp_path, width, aspect):
+    with (tmp_path / "tv.ts").open("wb") as file:
+        for columns, sides in (64, [64, 45]), (width, aspect or [1, 1]):
+            options = {"x264-params": "sar={}/{}".format(*sides)}
+            with av.open(file, "w", "mpegts") as output:
+                stream = output.add_stream("libx264", 25, options, width=columns, height=48)
+                for index in range(10):
+                    output.mux(stream.encode(av.VideoFrame.from_ndarray(picture(index))))
+                output.mux(stream.encode())
+    aspects = [each.meta.get("pixel_aspect") for each in published(file.name, "--fps", 0)]
+    assert aspects == [[64, 45]] * 10 + [aspect] * 10
 
 
 def test_one_failure_among_many_sources_spares_the_rest(tmp_path, clip, device, capsys):

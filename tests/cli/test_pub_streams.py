@@ -1,10 +1,12 @@
 import http.server
 import io
+import itertools
 import signal
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +101,8 @@ def test_no_password_shows_whatever_is_in_it(capsys, password):
     url = f"unknown://admin:{password}@127.0.0.1/cam"
     assert "secret" not in refusal(capsys, "pub", "cam", url)
     assert "secret" not in refusal(capsys, "pub", url, "cam", status=2)
+    for mistyped in f" {url}", f"door={url}":
+        assert "secret" not in refusal(capsys, "pub", "cam", mistyped)
 
 
 def test_a_dropped_connection_is_an_error(server, tmp_path, capsys):
@@ -201,10 +205,62 @@ def test_a_live_playlist_may_outwait_the_silence_and_ends_only_by_its_end_tag(
             list(frames)
 
 
+def test_reconnect_waits_for_a_live_playlist_that_has_ended_and_does_not_replay_it(
+    server, tmp_path
+):
+    def on_outage(cause):
+        outages.append((cause, len(times)))
+        if len(outages) == 3:
+            write_playlist(tmp_path, 3)
+
+    write_playlist(tmp_path, 3)
+    outages, times = [], []
+    stream, stop = Stream(f"{server.url}/live.m3u8", Settings()), threading.Event()
+    for each in keep_playing(stream, loop=False, reconnect=True, on_outage=on_outage, stop=stop):
+        times.append(each.seconds)
+        assert not each.is_live
+        if len(times) == 1:
+            write_playlist(tmp_path, 3, "#EXT-X-ENDLIST\n")
+        if outages:
+            break
+    assert outages == [(f'"{stream.name}" has ended', 75)] * 3 + [(None, 75)]
+    assert times[75] - times[74] >= 0.7  # The waits between the tries.
+
+
+def mjpeg_part(damage=lambda jpeg: jpeg):
+    Image.fromarray(picture(0)).save(file := io.BytesIO(), "jpeg")
+    jpeg = damage(file.getvalue())
+    head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(jpeg)
+    return head + jpeg + b"\r\n"
+
+
+def odd_sampling(jpeg):
+    """FFmpeg calls this a feature that it lacks."""
+    return jpeg.replace(b"\x03\x01\x22\x00\x02\x11", b"\x03\x01\x32\x00\x02\x23")
+
+
+def test_a_live_stream_goes_on_after_a_damaged_header(server, tmp_path):
+    (tmp_path / "video").write_bytes(mjpeg_part() * 3 + mjpeg_part(odd_sampling) + mjpeg_part() * 3)
+    assert len(published(f"{server.url}/video")) == 6
+
+
+def test_a_decoders_wrong_option_is_not_taken_for_damage(server, tmp_path, capsys):
+    (tmp_path / "video").write_bytes(mjpeg_part() * 3)
+    url = f"{server.url}/video"
+    assert "value" in refusal(capsys, "pub", "cam", url, "-o", "skip_frame=x", "--reconnect")
+
+
+def test_a_stream_that_flows_but_cannot_be_decoded_has_broken(server, tmp_path, monkeypatch):
+    (tmp_path / "video").write_bytes(mjpeg_part() * 3 + mjpeg_part(odd_sampling) * 100)
+    seconds = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: next(seconds), monotonic_ns=time.monotonic_ns)
+    monkeypatch.setattr("framelane.sources.decoding.time", clock)
+    with pytest.raises(VideoError, match="nothing that can be decoded for 60 s"):
+        list(Stream(f"{server.url}/video", Settings()).play())
+
+
 def test_a_live_stream_without_stamps_is_timed_as_it_arrives(server, tmp_path):
-    Image.fromarray(picture(0)).save(jpeg := io.BytesIO(), "jpeg")
-    head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % jpeg.tell()
-    (tmp_path / "video").write_bytes((head + jpeg.getvalue() + b"\r\n") * 5)
+    (tmp_path / "video").write_bytes(mjpeg_part() * 5)
     frames = Stream(f"{server.url}/video", Settings()).play()
     assert next(frames).seconds == 0
     time.sleep(0.2)

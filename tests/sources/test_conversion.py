@@ -93,3 +93,10 @@ def test_the_pixel_aspect_is_that_of_the_result(tmp_path, rotation, size, aspect
 def test_a_picture_is_shown_with_square_pixels(aspect, max_size, shape):
     pixels = to_rgb(np.zeros((108, 144, 3), "u1"), {"pixel_aspect": aspect}, max_size)
     assert pixels.shape[:2] == shape
+
+
+def test_grey_has_the_same_weights_whatever_the_matrix():
+    red = av.VideoFrame.from_ndarray(np.full((32, 32, 3), (255, 0, 0), np.uint8))
+    frame = red.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+    frame.colorspace = 1
+    assert convert(frame, Form("gray")).pixels[5, 5] == pytest.approx(0.299 * 255, abs=1)

@@ -359,3 +359,24 @@ def test_a_gif_without_its_end_gets_a_notice(tmp_path):
     os.truncate(path, path.stat().st_size - 1)
     read_all(path, say=(said := []).append)
     assert ["may be cut short" in line for line in said] == [True]
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True}])
+def test_a_jpeg_has_pillows_values_whatever_follows_its_end(tmp_path, options):
+    Image.fromarray(noise((37, 51, 3))).save(path := tmp_path / "a.jpg", **options)
+    with Image.open(path) as image:
+        expected = np.asarray(image)
+    assert_same(read_image(path), expected)
+    path.write_bytes(path.read_bytes() + b"a motion photo's video")
+    assert_same(read_image(path), expected)
+
+
+def test_a_pfm_may_have_colour_and_either_byte_order(tmp_path):
+    values, path = noise((5, 7, 3), "float32"), tmp_path / "a.pfm"
+    cv2.imwrite(str(path), values[..., ::-1])
+    assert_same(read_image(path), values)
+    path.write_bytes(b"PF\n7 5\n1.0\n" + values[::-1].astype(">f4").tobytes())
+    assert_same(read_image(path), values)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(VideoError, match="truncated"):
+        read_image(path)

@@ -10,7 +10,7 @@ from support.clips import add_cover_art, add_silence, assert_alike, decoded, mak
 
 from framelane.sources.decoding import VideoError
 from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
-from framelane.sources.video import read_video
+from framelane.sources.video import describes_itself, read_video
 
 
 def assert_shows(pictures, expected):
@@ -178,3 +178,12 @@ def test_mpeg_ts_that_gains_a_stream_plays_to_its_end(tmp_path):
         add_silence(container)(1)
     (tmp_path / "c.ts").write_bytes(silent + (tmp_path / "b.ts").read_bytes() + silent)
     assert len(list(read_video(tmp_path / "c.ts"))) == 1500
+
+
+def test_mpeg_ts_is_told_from_raw_pixels_however_it_begins(tmp_path):
+    whole = make_clip(tmp_path / "clip.ts").read_bytes()
+    padded_table = b"G@\0\x31\xa6\0".ljust(171, b"\xff")  # As GStreamer writes it.
+    for head in whole[:188], whole[188:376], whole[3 * 188 :], padded_table:
+        assert describes_itself(head)
+    for pixel in b"G", b"G@\0", b"G@\0\xff", b"G@\x11\x10":
+        assert not describes_itself(pixel * 4096)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Or FFmpeg holds back seconds of a live source to count its rate, and then gives them in a burst.
 LOW_DELAY = {"fpsprobesize": "0"}
 _FALLBACK_RATE = 25
+_KEY_FRAME_PATIENCE = 6  # Times the silence. Some cameras send key frames seldom.
 _NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS.
 _COLOR_RANGES = {"limited": 1, "full": 2}
 # FFmpeg would play these as pictures of text.
@@ -97,7 +98,14 @@ class Timeline:
         is_avi = video.container.format.name == "avi"
         # As with a camera's MJPEG over HTTP, for which FFmpeg makes up 25 frames a second.
         is_unstamped = is_live and bool(video.container.format.flags & _NO_TIMESTAMPS)
+        first_coded_aspect, pixel_aspect = None, aspect
         for frame in frames:
+            # The decoder is some frames ahead, but its aspect changes only with a key frame.
+            if is_first or frame.key_frame:
+                coded = video.decoder.sample_aspect_ratio
+                first_coded_aspect = coded if is_first else first_coded_aspect
+                # The container's comes first, but tells only how the video begins.
+                pixel_aspect = (aspect or coded) if coded == first_coded_aspect else coded
             ticks = frame.dts if is_avi else frame.pts
             # Raw streams have no stamps, and in joined files they start again.
             if ticks is not None and previous is not None and ticks > previous and time_base:
@@ -110,8 +118,6 @@ class Timeline:
             else:
                 self._seconds += gap
             self._last_arrival, is_first = arrival, False
-            # After a short look at a live source, only the decoder may know it.
-            pixel_aspect = aspect or video.decoder.sample_aspect_ratio
             yield Decoded(frame, float(self._seconds), pixel_aspect, is_live)
 
 
@@ -245,18 +251,24 @@ def decode_whole(
 
 def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFrame"]:
     """A damaged packet is passed over, since the next key frame repairs the picture."""
-    from av import InvalidDataError
+    from av.error import ArgumentError, InvalidDataError, PatchWelcomeError
 
     name, container, stream, decoder = video
-    frame, last_heard = None, time.monotonic()
+    frame, patience_s = None, _KEY_FRAME_PATIENCE * silence_s
+    last_heard = last_decoded = time.monotonic()
     for packet in _packets(container):
         # Sound may go on without pictures, and FFmpeg takes some timeouts for the end.
         if time.monotonic() - last_heard >= silence_s:
             raise VideoError(f'"{name}" has sent no picture for {silence_s:g} s')
+        if last_heard - last_decoded >= patience_s:  # As when a camera is set to another codec.
+            raise VideoError(f'"{name}" has sent nothing that can be decoded for {patience_s:g} s')
         if packet is None or (packet.stream_index == stream.index and packet.size):
-            with contextlib.suppress(InvalidDataError):
+            decoder.open(strict=False)  # A wrong option is no damage.
+            # A damaged header may also look like a wrong size, or like a feature that FFmpeg lacks.
+            with contextlib.suppress(InvalidDataError, ArgumentError, PatchWelcomeError):
                 for frame in decoder.decode(packet):
                     yield frame
+                    last_decoded = time.monotonic()
             last_heard = time.monotonic()
     if frame is None:
         raise VideoError(f'"{name}" ended with no picture that can be decoded')

@@ -15,10 +15,11 @@ from framelane.sources.decoding import VideoError, truncated
 
 MAX_PIXELS = 16384 * 16384
 _ORIENTATION_TAG = 274
-_PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[14f]\s", re.S)
+_PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[14]\s", re.S)
 # Pillow has more, of which some start other programs.
 _PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "PPM")
 _NETPBM_HEADER = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d{1,10})" * 3 + rb"\s")
+_PFM_HEADER = re.compile(rb"P([Ff])\s+(\d{1,10})\s+(\d{1,10})\s+(\S+)\s")
 # The libraries raise the same types for damage as for what they lack.
 _LACKING = re.compile(r"unsupported|not supported|cannot handle|requires the|too large for", re.I)
 _CMYK_NOTICE = "CMYK becomes RGB, with no colour profile."
@@ -90,6 +91,8 @@ def _decoder_for(head: bytes) -> Callable[[BinaryIO, Say], Iterator[Page]]:
         return _exr_pages
     if re.match(rb"P[2356][\s#]", head):
         return _netpbm_pages
+    if re.match(rb"P[Ff]\s", head):
+        return _pfm_pages
     if _PILLOW_SIGNATURES.match(head):
         return _pillow_pages
     raise NotImplementedError("its content is in none of the image formats that can be read")
@@ -123,6 +126,9 @@ def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
             image = Image.open(file, formats=_PILLOW_FORMATS)
         for frame in ImageSequence.Iterator(image):
             _check_size(*frame.size)
+            if (pixels := _whole_jpeg(file, frame)) is not None:
+                yield Page(pixels, _orientation_of(frame, say))
+                continue
             frame.load()
             orientation = _orientation_of(frame, say)
             is_plain_grey = frame.mode in ("L", "I;16") and not frame.has_transparency_data
@@ -131,7 +137,7 @@ def _pillow_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
                 continue
             if frame.mode == "CMYK":
                 say(_CMYK_NOTICE)
-            mode = {"1": "L", "L": "L", "I;16": "I;16", "F": "F"}.get(frame.mode, "RGB")
+            mode = {"1": "L", "L": "L", "I;16": "I;16"}.get(frame.mode, "RGB")
             mode = "RGBA" if frame.has_transparency_data else mode
             pixels = np.asarray(frame if frame.mode == mode else frame.convert(mode))
             yield Page(np.atleast_3d(pixels), orientation)
@@ -151,6 +157,17 @@ def _orientation_of(image: Any, say: Say) -> object:
     except Exception:  # The pixels are whole.
         say("An image's EXIF data cannot be read, so it is not turned.")
         return None
+
+
+def _whole_jpeg(file: BinaryIO, image: Any) -> NDArray[Any] | None:
+    """Pillow's values in half its time. None if it may be cut, which only Pillow would tell."""
+    if (image.format, image.mode) != ("JPEG", "RGB"):
+        return None
+    import imagecodecs
+
+    file.seek(0)
+    data = file.read()
+    return imagecodecs.jpeg8_decode(data) if data.endswith(b"\xff\xd9") else None
 
 
 def _whole_png(file: BinaryIO, image: Any) -> NDArray[Any]:
@@ -185,6 +202,19 @@ def _netpbm_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
         yield Page(values.reshape(shape), white=white)
     if start == 0 or data[start:].strip():
         raise ValueError("a header cannot be read")
+
+
+def _pfm_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
+    """Pillow lacks those in colour. Rows go upwards, and the scale's sign is the byte order."""
+    data = file.read()
+    if (header := _PFM_HEADER.match(data)) is None:
+        raise ValueError("its header cannot be read")
+    shape = int(header[3]), int(header[2]), 3 if header[1] == b"F" else 1
+    _check_size(shape[1], shape[0])
+    if len(data) < header.end() + 4 * math.prod(shape):
+        raise ValueError("it ends before its last pixel")
+    dtype = "<f4" if float(header[4]) < 0 else ">f4"
+    yield Page(np.frombuffer(data, dtype, math.prod(shape), header.end()).reshape(shape)[::-1])
 
 
 def _tiff_pages(file: BinaryIO, say: Say) -> Iterator[Page]:

@@ -60,6 +60,8 @@ class Stream:
         self.is_recording = False
         """Whether it declared a duration when it was last opened."""
         self.is_live = False
+        """Whether it sets the pace."""
+        self._is_live_playlist = False
         self._url, self._settings, self._silence_s = url, settings, silence_s
         self._timeline = Timeline()
         self._played = 0  # The frames of a recording that broke off.
@@ -106,20 +108,23 @@ class Stream:
                 name, self._url, settings, defaults, timeout=(silence_s, patience_s)
             ) as video,
         ):
+            if self._is_live_playlist and video.container.duration:  # Only what it left behind.
+                raise VideoError(f'"{name}" has ended')
             self.is_recording = bool(video.container.duration)
             is_segmented = video.container.format.name in _SEGMENTED_FORMATS
+            self._is_live_playlist = is_segmented and not self.is_recording
             self.is_live = not (self.is_recording or is_segmented)
             frames = (
                 itertools.islice(decode_whole(video), self._played, None)
                 if self.is_recording
                 else decode_live(video, patience_s if is_segmented else silence_s)
             )
-            for decoded in self._timeline.place(video, frames, is_live=self.is_live):
+            for decoded in self._timeline.place(video, frames, is_live=not self.is_recording):
                 log.check()
                 if self.is_recording and log.lost_segment:
                     break
                 self._played += self.is_recording
-                yield decoded
+                yield decoded._replace(is_live=self.is_live)
             log.check()
             if log.lost_playlist or (self.is_recording and log.lost_segment):
                 raise VideoError(f'"{name}" broke off: a part of it cannot be fetched')
@@ -189,7 +194,7 @@ def keep_playing(
                         is_down = False
                         on_outage(None)
                 yield decoded
-            if source.is_live and (loop or reconnect):
+            if not source.is_recording and (loop or reconnect):
                 raise VideoError(f'"{source.name}" has ended')
             if not loop:
                 return

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -30,11 +31,10 @@ from framelane.sources.tls import require_certificates
 
 _SIGNATURES = (b"ftyp", b"\x1a\x45\xdf\xa3", b"AVI ")  # MP4, Matroska and AVI.
 # y4m, NUT, and MPEG-TS that begins with a table. Raw pixels will not begin like these.
-_PIPE_SIGNATURES = (
-    b"YUV4MPEG2 ",
-    b"nut/multimedia container",
-    b"G@\x11\x10\0",
-    b"G@\0\x10\0\0\xb0",
+_PIPE_SIGNATURES = re.compile(
+    rb"YUV4MPEG2 |nut/multimedia container"
+    rb"|G@\x11[\x10-\x1f]\0B|G@\0[\x10-\x1f]\0\0\xb0|G@\0[\x30-\x3f].\0\xff{8}",
+    re.DOTALL,
 )
 _PIPE = "standard input"
 
@@ -91,7 +91,10 @@ def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterat
 
 def describes_itself(head: bytes) -> bool:
     """Whether a pipe that begins so holds a video, rather than raw pixels."""
-    return head.startswith(_PIPE_SIGNATURES)
+    # MPEG-TS that is joined midway has only the G that begins each packet. So has a flat picture.
+    starts = head[::188]
+    is_packets = len(starts) >= 7 and not starts.strip(b"G") and head.count(b"G") < len(head) / 16
+    return is_packets or bool(_PIPE_SIGNATURES.match(head))
 
 
 def decode_pipe(pipe: io.BufferedReader, settings: Settings) -> Iterator[Decoded]:

@@ -11,12 +11,14 @@ from pathlib import Path
 import typer
 
 import framelane as fl
+from framelane._text import without_secrets
 from framelane.cli.pipes import widen_pipe
 from framelane.cli.pub.in_place import julia_source, raw_cues
 from framelane.cli.pub.notices import Notices
 from framelane.cli.pub.records import DEFAULT_RATE, Cue, Job, Source
 from framelane.sources.decoding import Decoded, Settings, require_pyav
 from framelane.sources.images import is_image, list_images, read_images
+from framelane.sources.pixel_formats import PIXEL_FORMATS
 from framelane.sources.streams import Camera, Stream, keep_playing
 from framelane.sources.video import decode_file, decode_pipe, describes_itself
 
@@ -30,7 +32,7 @@ def prepare(job: Job, notices: Notices, stop: threading.Event) -> Source:
     if job.is_in_a_vm and job.device != "cpu":
         message = "this lane lies in host memory, and only julia is made on a GPU"
         raise typer.BadParameter(message, param_hint="--device")
-    keeps_alpha = job.form.pix_fmt in ("rgba", "bgra")
+    keeps_alpha = PIXEL_FORMATS[job.form.pix_fmt or "rgb24"].channels == (4,)
     settings = Settings(job.options, keeps_alpha, job.ca_file, notices.say_once, job.gpu)
     if job.source == "-":
         return _pipe_source(job, settings)
@@ -39,6 +41,8 @@ def prepare(job: Job, notices: Notices, stop: threading.Event) -> Source:
     live_cues = functools.partial(_live_cues, job, notices, stop)
     if re.match(r"[A-Za-z][A-Za-z0-9+]*://", job.source):
         return functools.partial(live_cues, Stream(job.source, settings))
+    if "://" in job.source and not os.path.exists(path):  # Later messages would show a password.
+        raise fl.Error(f'"{without_secrets(job.source)}" is neither a URL nor a file')
     if _is_camera(path):
         return functools.partial(live_cues, Camera(path, settings, job.form.size, job.fps))
     if os.path.isfile(job.lane) and not os.path.exists(path):
