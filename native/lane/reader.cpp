@@ -234,6 +234,23 @@ uint32_t Reader::locate(Frame& frame) {
   return 0;
 }
 
+// A look at the clock matters only to a reader that takes a frame every few microseconds. That one
+// times a frame, and lets it stand for the next few that were published right after it.
+inline void Connection::time_frame(uint64_t published_ns) {
+  constexpr uint64_t kMostUntimed = 15, kFastNs = 5'000, kRightAfterNs = 200'000;
+  if (untimed_ < std::min(fast_frames_, kMostUntimed) &&
+      published_ns - timed_ns_ <= kRightAfterNs) {
+    ++untimed_;
+  } else {
+    const uint64_t now = now_ns(), frames = std::exchange(untimed_, 0) + 1;
+    const bool is_fast = now - std::exchange(timed_at_ns_, now) < frames * kFastNs;
+    fast_frames_ = is_fast ? fast_frames_ + frames : 0;
+    timed_ns_ = published_ns;
+    side_.note_latency(std::max<int64_t>(now - published_ns, 1));
+  }
+  side_.count_latency();
+}
+
 bool Reader::accept(Frame& frame) {
   Connection& connection = *frame.hold.connection;
   ReaderSide& side = connection.side_;
@@ -244,13 +261,7 @@ bool Reader::accept(Frame& frame) {
     if (connection.is_detached_ || side.cursor() != frame.cursor || connection.is_revoked()) {
       return false;
     }
-    // Of a fast stream only some frames are timed, which spares the others a look at the clock.
-    constexpr uint64_t kEveryNs = 200'000;
-    if (const uint64_t published = frame.published_ns;
-        published - connection.timed_ns_ > kEveryNs) {
-      connection.timed_ns_ = published;
-      side.note_latency(std::max<int64_t>(now_ns() - published, 1));
-    }
+    connection.time_frame(frame.published_ns);
     if (connection.lane_control_) {
       frame.duty = std::make_unique<Duty>(frame.hold.connection, record.seq);
       ++connection.duties_;

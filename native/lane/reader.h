@@ -205,6 +205,8 @@ class Connection {
 
  private:
   uint64_t unread() const;
+  void time_frame(uint64_t published_ns);
+  int64_t newest_frame_ns() const;
   void tell_writer(bool must_report);
 
   std::atomic<bool> has_hung_up_{false};
@@ -216,7 +218,8 @@ class Connection {
   uint64_t missed_ = 0;         // Frames for the next one's `dropped`, beside the gap before it.
   uint64_t skipped_ = 0;        // As in the last record taken,
   uint64_t skipped_since_ = 0;  // and its rise since the first.
-  uint64_t timed_ns_ = 0;
+  uint64_t timed_ns_ = 0, timed_at_ns_ = 0;  // When the last timed frame was published, and taken.
+  uint64_t untimed_ = 0, fast_frames_ = 0;
   uint64_t duties_ = 0;
   // For siblings.cpp.
   pid_t taken_by_ = 0;  // The thread that took the last frame.
@@ -391,7 +394,9 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   std::unique_ptr<ReaderTransport> transport_;
   bool has_had_writer_ = false;
   uint64_t received_before_ = 0, dropped_before_ = 0;
-  uint64_t missed_ = 0;  // For the next connection.
+  Latencies latencies_before_{};
+  int64_t newest_before_ns_ = now_ns();  // Of writers that have gone, or else when it opened.
+  uint64_t missed_ = 0;                  // For the next connection.
   uint64_t writers_ended_ = 0, writers_failed_ = 0;
   std::string first_failure_;
 };

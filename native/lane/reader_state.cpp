@@ -212,6 +212,10 @@ void Reader::forget(Connection& connection) {
         connection.missed_ + unread;
     const ReaderSide& side = connection.side_;
     received_before_ += side.received();
+    if (options.collect && !birth_.inherited()) {
+      latencies_before_.add(side.latencies());
+      newest_before_ns_ = std::max(newest_before_ns_, connection.newest_frame_ns());
+    }
     dropped_before_ +=
         side.cursor() - connection.start_ - side.received() + connection.skipped_since_;
     dropped_before_ += unread;
@@ -349,6 +353,11 @@ ReaderStatus Reader::status() {
   return status;
 }
 
+int64_t Connection::newest_frame_ns() const {
+  const uint64_t head = side_.head();
+  return head == 0 ? 0 : newest_published_ns(*control_.as<Control>(), head);
+}
+
 Status Reader::lane_status() {
   const LinkLock link;
   Status lane_status{{}, {status()}};
@@ -362,7 +371,11 @@ Status Reader::lane_status() {
   sum.frames = own.received + own.dropped + own.unread;
   sum.name.assign(lane);
   std::lock_guard lock(lock_);
+  own.latencies = latencies_before_;
+  int64_t newest_ns = newest_before_ns_;
   for (const auto& connection : connections_) {
+    own.latencies.add(connection->side_.latencies());
+    newest_ns = std::max(newest_ns, connection->newest_frame_ns());
     SenderStatus& sender = lane_status.senders.emplace_back(connection->sender);
     sender.frames = connection->side_.head();
     sender.unread = connection->unread();
@@ -371,6 +384,7 @@ Status Reader::lane_status() {
       if (block.region->gpu) sum.gpu_ordinal = block.region->gpu->ordinal;
     }
   }
+  sum.idle_ns = std::max<int64_t>(now_ns() - newest_ns, 0);
   return lane_status;
 }
 

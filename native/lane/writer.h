@@ -236,6 +236,7 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
     int socket_fd;
     bool is_listed, is_faulty = false, lacks_blocks = false;
     int64_t stalled_ns = 0;
+    uint64_t serial = 0;  // Unlike `id`, it is never given again.
     Join join;
     Member* member = nullptr;
   };
@@ -303,6 +304,8 @@ class Writer : public Resident, public std::enable_shared_from_this<Writer> {
   uint32_t drafts_ = 0;
   uint64_t frames_ = 0, bytes_ = 0, bytes_copied_ = 0, drafts_copied_ = 0;
   uint32_t stalls_ = 0;
+  const int64_t opened_ns_ = now_ns();
+  uint64_t readers_added_ = 0;
   int64_t stalled_ns_ = 0, charged_until_ns_ = 0;
   Reader* blamed_ = nullptr;
   Waiter waiter_{-1};

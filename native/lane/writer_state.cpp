@@ -86,6 +86,7 @@ uint64_t Writer::add_reader(NewReader reader) {
   if (options.sender_name) start = collected_;
   readers_.reserve(readers_.size() + 1);
   auto added = std::make_unique<Reader>(reader, start);
+  added->serial = ++readers_added_;
   if (reader.join.has_share()) {
     added->member = &shares_.add({added->id, added->join, reader.process, reader.control_fd,
                                   added->page.as<MemberPage>(), added->watch, added->bell},
@@ -321,6 +322,7 @@ Status Writer::status() {
   own.bytes_copied = bytes_copied_;
   own.drafts_copied = drafts_copied_;
   own.waited_ns = stalled_ns_;
+  own.idle_ns = now_ns() - std::max(opened_ns_, side_.published_ns());
   own.outage = outage_;
   own.outage_ns = outage_.view().empty() ? 0 : now_ns() - outage_began_ns_;
   for (const auto& block : pool_.blocks()) {
@@ -337,6 +339,7 @@ Status Writer::status() {
             : describe_reader(reader->join, reader->watch, *control_.as<Control>(), side_.head()));
     status.readers.back().owed = member ? member->owed() : 0;
     status.readers.back().stalled_ns = reader->stalled_ns;
+    status.readers.back().id = reader->serial;
   }
   return status;
 }
@@ -353,6 +356,7 @@ ReaderStatus describe_reader(const Join& join, const ReaderWatch& watch, const C
   status.unread = head - watch.cursor();
   watch.for_each_mark([&](uint64_t) { ++status.held; });
   status.latency_ns = std::min<uint64_t>(watch.latency_ns(), INT64_MAX);
+  status.latencies.add(watch.latencies());
   if (status.unread > 0) {
     status.behind_ns = uint64_t(now_ns()) - oldest_unread_ns(control, head, watch.cursor());
   }

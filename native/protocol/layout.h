@@ -13,6 +13,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 
 #include "protocol/atomics.h"
 
@@ -103,6 +104,29 @@ inline int64_t oldest_unread_ns(const Control& control, uint64_t head, uint64_t 
   return load_relaxed(control.ring[seq % kRingSize][offsetof(Record, published_ns) / 8]);
 }
 
+// When the newest frame was published. Needs one.
+inline int64_t newest_published_ns(const Control& control, uint64_t head) {
+  return oldest_unread_ns(control, head, head - 1);
+}
+
+inline constexpr uint64_t kLatencyBoundsUs[] = {
+    10,     25,     50,      100,     250,     500,       1'000,     2'500,     5'000,     10'000,
+    25'000, 50'000, 100'000, 250'000, 500'000, 1'000'000, 2'500'000, 5'000'000, 10'000'000};
+inline constexpr size_t kLatencyBuckets = std::size(kLatencyBoundsUs) + 1;
+
+// A reader's frames, by the time from publishing to taking. Each is counted under the first bound
+// that it does not exceed, or else last.
+struct Latencies {
+  uint64_t total_ns;
+  uint64_t counts[kLatencyBuckets];
+
+  // `other` may be changing.
+  void add(const Latencies& other) {
+    total_ns += load_relaxed(other.total_ns);
+    for (size_t i = 0; i < kLatencyBuckets; ++i) counts[i] += load_relaxed(other.counts[i]);
+  }
+};
+
 // Written by one reader, and zero at first. The writer believes none of it without a check.
 struct ReaderPage {
   // 0 while the reader is awake, and a new number for each sleep.
@@ -114,7 +138,10 @@ struct ReaderPage {
   uint64_t latency_ns;              // Recently, from publishing to taking. For statistics only.
   // A fork may have views of frames up to this seq. It is stored before their marks are cleared.
   uint64_t forked_seq;
+
+  alignas(kApart) Latencies latencies;  // For statistics only.
 };
 static_assert(offsetof(ReaderPage, cursor) == 128 && offsetof(ReaderPage, marks) == 144);
+static_assert(offsetof(ReaderPage, latencies) == 8448 && sizeof(ReaderPage) == 8704);
 
 }  // namespace framelane

@@ -49,6 +49,7 @@ bool is_valid(const HeldBackBlocks&) { return true; }
 bool is_valid(const Inquiry&) { return true; }
 bool is_valid(const Sample&) { return true; }
 bool is_valid(const Progress&) { return true; }
+bool is_valid(const OwnerState& owner) { return owner.state <= kFailed; }
 
 template <size_t Size>
 bool holds_name(const Text<Size>& text) {

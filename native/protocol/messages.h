@@ -104,7 +104,13 @@ struct HeldBackBlocks {
 
 // Asks for a Status in place of joining.
 struct Inquiry {
-  uint64_t reserved;
+  static constexpr uint64_t kFollows = 1;  // For an OwnerState now, and one at a clean close.
+  uint64_t flags;
+};
+
+// To a follower. A socket that hangs up after kOpen with no kClosed means death or failure.
+struct OwnerState {
+  uint64_t state;
 };
 
 // A profiler's Inquiry, with a socket for the samples. A writer passes it on to its readers.
@@ -120,6 +126,8 @@ struct ReaderStatus {
   int64_t behind_ns, latency_ns, stalled_ns;
   uint64_t owed;                                    // Of a member of a share.
   uint64_t writers, writers_ended, writers_failed;  // Of a collector.
+  uint64_t id;                                      // No other reader of this writer has had it.
+  Latencies latencies;
 };
 
 struct ShareStatus {
@@ -131,6 +139,7 @@ struct ShareStatus {
 struct SenderStatus {
   uint64_t pid, frames, unread;
   Text<4 * kMaxNameLength + 8> name;
+  uint64_t id;  // No other writer of this collector has had it.
 };
 
 struct WriterStatus {
@@ -144,6 +153,7 @@ struct WriterStatus {
   uint64_t is_collector;  // Then this sums up its writers, and it is the only reader.
   int64_t outage_ns;      // How long the writer's own source has been down.
   Text<512> outage;       // Why. Empty while it is up.
+  int64_t idle_ns;        // Since its newest frame, or with none since it opened.
 };
 
 struct Status {
@@ -172,12 +182,12 @@ struct ServiceMessage {
 // New types go at the end.
 using Message =
     std::variant<Join, Welcome, Refusal, AddBlock, DropBlocks, GotBlocks, HeldBackBlocks, Inquiry,
-                 Sample, Status, ServiceMessage, Introduction, Progress>;
+                 Sample, Status, ServiceMessage, Introduction, Progress, OwnerState>;
 
 static_assert(sizeof(MessageHeader) == 24 && sizeof(Join) == 440 && sizeof(Welcome) == 40);
 static_assert(sizeof(Refusal) == 512 && sizeof(AddBlock) == 16 && sizeof(DropBlocks) == 256);
-static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 536 && sizeof(WriterStatus) == 1648);
-static_assert(sizeof(ShareStatus) == 184 && sizeof(SenderStatus) == 288);
+static_assert(sizeof(Sample) == 16 && sizeof(ReaderStatus) == 712 && sizeof(WriterStatus) == 1656);
+static_assert(sizeof(ShareStatus) == 184 && sizeof(SenderStatus) == 296);
 static_assert(sizeof(Introduction) == 272);
 
 inline constexpr size_t kMaxMessageSize = 16 << 10, kMaxStatusSize = 256 << 10;

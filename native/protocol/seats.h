@@ -130,8 +130,8 @@ struct Seat {
   }
 };
 static_assert(sizeof(Join) <= 8 * kJoinWords);
-static_assert(offsetof(Seat, page) == 0 && offsetof(Seat, claim) == 8448);
-static_assert(offsetof(Seat, grant) == 9088 && sizeof(Seat) == 9216);
+static_assert(offsetof(Seat, page) == 0 && offsetof(Seat, claim) == 8704);
+static_assert(offsetof(Seat, grant) == 9344 && sizeof(Seat) == 9472);
 
 struct Bar {
   BarHeader header;

@@ -26,6 +26,7 @@ class WriterSide {
   }
 
   uint64_t head() const { return head_; }
+  int64_t published_ns() const { return published_ns_; }  // Of frame head(), or 0.
   uint64_t* nap() { return &control_->nap; }
 
   // Makes frame head() + 1 visible. Its bytes must be complete.
@@ -38,6 +39,7 @@ class WriterSide {
       store_relaxed(entry[i], word);
     }
     head_ = record.seq;
+    published_ns_ = record.published_ns;
     store_release(entry[0], head_);
     store_release(control_->head, head_);
     full_fence();  // Before the readers' naps are read, and before the ring is written again.
@@ -62,6 +64,7 @@ class WriterSide {
  private:
   Control* control_;
   uint64_t head_ = 0;
+  int64_t published_ns_ = 0;
 };
 
 // What the writer knows of one reader: its page, and the last values from it that made sense.
@@ -95,6 +98,7 @@ class ReaderWatch {
   uint64_t cursor() const { return cursor_; }
   uint64_t received() const { return load_relaxed(page_->received); }
   uint64_t latency_ns() const { return load_relaxed(page_->latency_ns); }
+  const Latencies& latencies() const { return page_->latencies; }
 
   // Reads the cursor, which must precede reading the marks: a reader marks a frame before it moves
   // its cursor past it. False when the page holds a value that no working reader would store.
@@ -225,6 +229,18 @@ class ReaderSide {
   void note_latency(uint64_t ns) {
     latency_ns_ = latency_ns_ == 0 ? ns : latency_ns_ - latency_ns_ / 4 + ns / 4;
     store_relaxed(page_->latency_ns, latency_ns_);
+    noted_ns_ = ns;
+    bucket_ = 0;
+    while (bucket_ + 1 < kLatencyBuckets && ns > 1000 * kLatencyBoundsUs[bucket_]) ++bucket_;
+  }
+
+  const Latencies& latencies() const { return page_->latencies; }
+
+  // Counts a frame as having the latency that was noted last.
+  void count_latency() {
+    Latencies& own = page_->latencies;
+    store_relaxed(own.total_ns, load_relaxed(own.total_ns) + noted_ns_);
+    store_relaxed(own.counts[bucket_], load_relaxed(own.counts[bucket_]) + 1);
   }
 
   // Precedes unmark() if this process has forked since it took the frame.
@@ -279,7 +295,8 @@ class ReaderSide {
   uint32_t max_held_, window_;
   uint64_t cursor_;
   uint64_t received_ = 0;
-  uint64_t latency_ns_ = 0;
+  uint64_t latency_ns_ = 0, noted_ns_ = 0;
+  size_t bucket_ = 0;
   uint64_t woken_nap_ = 0;
 };
 

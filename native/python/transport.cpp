@@ -25,12 +25,33 @@ std::string as_path(nb::handle path) {
 
 double in_seconds(int64_t ns) { return static_cast<double>(ns) / kSecond; }
 
+// With what only monitors need.
+nb::dict as_full_dict(const Status& status) {
+  nb::dict fields = as_dict(status);
+  const int64_t idle_ns = status.writer.idle_ns;
+  fields["idle_s"] = idle_ns < 0 ? nb::none() : nb::cast(in_seconds(idle_ns));
+  for (size_t i = 0; i < status.readers.size(); ++i) {
+    const Latencies& latencies = status.readers[i].latencies;
+    const nb::object reader = fields["readers"][i];
+    reader["id"] = status.readers[i].id;
+    reader["latency_counts"] = std::vector(latencies.counts, std::end(latencies.counts));
+    reader["latency_total_s"] = static_cast<double>(latencies.total_ns) / kSecond;
+  }
+  for (size_t i = 0; i < status.senders.size(); ++i) {
+    fields["senders"][i]["id"] = status.senders[i].id;
+  }
+  return fields;
+}
+
 // A server's own messages are bytes, and a Status is a dict. Of the others only the type matters.
 nb::object as_python(Received& received) {
   if (const auto* refusal = received.as<Refusal>()) throw error_of(*refusal);
   nb::object message = nb::str(received.as<Inquiry>() ? "Inquiry" : "other");
   if (const auto* own = received.as<ServiceMessage>()) message = as_bytes(own->bytes);
-  if (const auto* status = received.as<Status>()) message = as_dict(*status);
+  if (const auto* status = received.as<Status>()) message = as_full_dict(*status);
+  if (const auto* owner = received.as<OwnerState>()) {
+    message = nb::str(std::array{"open", "closed", "failed"}.at(owner->state));
+  }
   return nb::make_tuple(message, std::move(received.files));
 }
 
@@ -110,6 +131,7 @@ void bind_addresses(nb::module_& module) {
 }
 
 void bind_channel(nb::module_& module) {
+  module.attr("LATENCY_BOUNDS_US") = std::vector(kLatencyBoundsUs, std::end(kLatencyBoundsUs));
   nb::class_<Channel>(module, "Channel")
       .def("__init__", [](Channel* self, Descriptor& file) { new (self) Channel(std::move(file)); })
       .def_static("connect",
@@ -123,6 +145,7 @@ void bind_channel(nb::module_& module) {
              return self && self.send(ServiceMessage{as_string(bytes)}, fds);
            })
       .def("ask_for_status", [](const Channel& self) { return self.send(Inquiry{}); })
+      .def("follow", [](const Channel& self) { return self.send(Inquiry{Inquiry::kFollows}); })
       .def(
           "ask_for_samples",
           [](const Channel& self, std::optional<double> interval_us, bool gpu, int socket) {
@@ -192,8 +215,8 @@ void bind_region_file(nb::module_& module) {
       .def("taken", [](const RegionFile& self) { return exception_for(self.taken()); })
       .def("inspect_lane", [](const RegionFile& self) {
         const auto found = inspect_lane(self);
-        return found ? nb::object(
-                           nb::make_tuple(as_dict(found->status), found->beat, found->frame_bytes))
+        return found ? nb::object(nb::make_tuple(as_full_dict(found->status), found->beat,
+                                                 found->frame_bytes))
                      : nb::none();
       });
 }

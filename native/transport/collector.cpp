@@ -37,6 +37,7 @@ class Collector : public ReaderTransport {
     SenderStatus sender{};
     sender.pid = channel.peer().pid;
     sender.name = hello->name;
+    sender.id = ++greeted_;
     handshakes_.remove_if([](const Handshake& handshake) { return !handshake.is_running(); });
     // One that has ended cannot try again, and keeps no more than its frames.
     const size_t limit = hello->state == kOpen ? kMaxWriters : 4 * kMaxWriters;
@@ -67,6 +68,7 @@ class Collector : public ReaderTransport {
   }
 
   Reader& reader_;
+  uint64_t greeted_ = 0;
   std::optional<Acceptor> acceptor_;
   std::list<Handshake> handshakes_;
   std::list<std::weak_ptr<SocketConnection>> writers_;

@@ -1,10 +1,12 @@
 #include "transport/listener.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <system_error>
 
@@ -16,6 +18,7 @@ namespace {
 // A peer that was only paused loses nothing by these limits: it connects again.
 constexpr int64_t kPatienceNs = 2 * kSecond;
 constexpr size_t kMaxNewcomers = 64;
+constexpr size_t kMaxFollowers = 16;
 
 constexpr int64_t kPauseNs = 100 * kMillisecond;
 constexpr int64_t kShortageNs = 500 * kMillisecond;  // One who is still kept out renews it sooner.
@@ -181,6 +184,19 @@ Acceptor::Acceptor(const Address& address, Group group, Owner owner)
   resume();
 }
 
+Acceptor::~Acceptor() {
+  if (!birth_.inherited()) tell_of_clean_close(followers_);
+}
+
+void tell_of_clean_close(const std::vector<Channel>& followers) noexcept {
+  for (const Channel& follower : followers) {
+    try {
+      follower.send(OwnerState{kClosed});
+    } catch (const std::exception&) {  // No follower is worth a failed close.
+    }
+  }
+}
+
 void Acceptor::resume() {
   watch_.start(listener_.fd(), [this] { accept(); });
 }
@@ -219,7 +235,11 @@ void Acceptor::hear(Place newcomer) {
       if (owner_.on_profiler) owner_.on_profiler(profiler);
       first->message = Inquiry{};
     }
-    owner_.greet(channel, *first);
+    if (const auto* inquiry = first->as<Inquiry>(); inquiry && inquiry->flags & Inquiry::kFollows) {
+      admit_follower(channel);
+    } else {
+      owner_.greet(channel, *first);
+    }
     if (!channel) shortage_.reset();
   } catch (const HungUp&) {
   } catch (const Error& error) {
@@ -231,6 +251,19 @@ void Acceptor::hear(Place newcomer) {
     }
   }
   newcomers_.erase(newcomer);
+}
+
+void Acceptor::admit_follower(Channel& channel) {
+  // A follower sends nothing more, so whatever there is to read is its end.
+  const auto has_left = [](const Channel& follower) {
+    pollfd news{follower.fd(), POLLIN, 0};
+    return poll(&news, 1, 0) > 0;
+  };
+  followers_.erase(std::remove_if(followers_.begin(), followers_.end(), has_left),
+                   followers_.end());
+  if (followers_.size() < kMaxFollowers && channel.send(OwnerState{kOpen})) {
+    followers_.push_back(std::move(channel));
+  }
 }
 
 void Acceptor::give_up_on(Place newcomer) {

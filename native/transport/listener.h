@@ -51,6 +51,8 @@ void sweep(const std::string& folder, const std::vector<std::string>& names);
 // Calls `open`, with the link lock, again and again while the address's last owner is leaving.
 void outlast_handover(Caller& caller, const std::function<void()>& open);
 
+void tell_of_clean_close(const std::vector<Channel>& followers) noexcept;
+
 // Accepts connections, checks who they are, and waits for their first message.
 // It needs the link lock.
 class Acceptor {
@@ -63,6 +65,10 @@ class Acceptor {
   };
 
   Acceptor(const Address& address, Group group, Owner owner);
+  ~Acceptor();
+
+  // Those who asked how its owner ends. Unless they are taken, they hear that it closed.
+  std::vector<Channel> take_followers() { return std::exchange(followers_, {}); }
 
   // Why newcomers cannot be let in at present.
   const std::optional<std::string>& shortage() const { return shortage_; }
@@ -78,9 +84,11 @@ class Acceptor {
   void resume();
   void accept();
   void hear(Place newcomer);
+  void admit_follower(Channel& channel);
   void give_up_on(Place newcomer);
   void note_shortage(const Error& error);
 
+  Birth birth_;
   const std::string title_;
   const Group group_;
   const Owner owner_;
@@ -88,6 +96,7 @@ class Acceptor {
   Watch watch_;
   Timer pause_, relief_;
   std::list<Newcomer> newcomers_;
+  std::vector<Channel> followers_;
   std::optional<std::string> shortage_;
 };
 

@@ -176,6 +176,11 @@ std::optional<RegionStatus> inspect_lane(const RegionFile& file) {
   WriterStatus& writer = found.status.writer;
   writer.epoch = load_relaxed(bar.header.owner);
   writer.frames = load_acquire(bar.control.head);
+  writer.idle_ns = -1;  // A region does not tell when its writer opened it.
+  if (writer.frames > 0) {
+    const uint64_t idle = found.beat - newest_published_ns(bar.control, writer.frames);
+    writer.idle_ns = std::max<int64_t>(idle, 0);
+  }
   writer.pool_bytes = file.size;
   writer.gpu_ordinal = -1;
   for (const Seat& seat : bar.seats) {
@@ -186,7 +191,8 @@ std::optional<RegionStatus> inspect_lane(const RegionFile& file) {
     watch.refresh(UINT64_MAX);
     const uint64_t head = std::max(writer.frames, watch.cursor());
     found.status.readers.push_back(describe_reader(join, watch, bar.control, head));
-    found.status.readers.back().behind_ns = 0;  // The writer's clock is not ours.
+    found.status.readers.back().id = grant->number >> 12;  // JSON keeps 53 bits.
+    found.status.readers.back().behind_ns = 0;             // The writer's clock is not ours.
   }
   return found;
 }

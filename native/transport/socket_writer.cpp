@@ -83,7 +83,10 @@ class SocketWriter : public WriterTransport {
     return acceptor_ ? acceptor_->shortage() : std::nullopt;
   }
 
+  void before_clean_end(uint64_t) override { tell_of_clean_close(followers_); }
+
   void stop_admitting() override {
+    if (acceptor_) followers_ = acceptor_->take_followers();  // How it ends is not yet known.
     acceptor_.reset();
     connector_.reset();
     only_watch_.stop();
@@ -91,6 +94,7 @@ class SocketWriter : public WriterTransport {
   }
 
   void close() override {
+    followers_.clear();
     retry_.stop();
     if (!collector_path_.empty() && attached_.empty() && !writer_.is_inherited()) take_leave();
     attached_.clear();
@@ -308,6 +312,7 @@ class SocketWriter : public WriterTransport {
 
   Descriptor control_;
   std::optional<Acceptor> acceptor_;
+  std::vector<Channel> followers_;
   std::optional<Connector> connector_;
   std::string collector_path_;
   Channel only_reader_;

@@ -37,6 +37,7 @@ inline Status example_status() {
   writer.is_collector = 1;
   writer.name.assign("cam");
   writer.outage_ns = 10;
+  writer.idle_ns = 11;
   writer.outage.assign("unplugged");
   ReaderStatus& reader = status.readers.emplace_back();
   reader.join = example_join();
@@ -54,6 +55,9 @@ inline Status example_status() {
   reader.writers = 20;
   reader.writers_ended = 21;
   reader.writers_failed = 22;
+  reader.id = 23;
+  reader.latencies.total_ns = 24;
+  for (size_t i = 0; i < kLatencyBuckets; ++i) reader.latencies.counts[i] = 100 + i;
   ShareStatus& share = status.shares.emplace_back();
   share.members = 31;
   share.waiting = 32;
@@ -67,6 +71,7 @@ inline Status example_status() {
   sender.pid = 41;
   sender.frames = 42;
   sender.unread = 43;
+  sender.id = 44;
   sender.name.assign("actor");
   return status;
 }
@@ -90,12 +95,13 @@ inline std::map<std::string, Message> example_messages() {
           {"DropBlocks", DropBlocks{2, {7, 9}}},
           {"GotBlocks", GotBlocks{3}},
           {"HeldBackBlocks", HeldBackBlocks{}},
-          {"Inquiry", Inquiry{}},
+          {"Inquiry", Inquiry{Inquiry::kFollows}},
           {"Sample", Sample{1.5, Sample::kHasInterval | Sample::kWithGpu}},
           {"Status", example_status()},
           {"ServiceMessage", ServiceMessage{"hello"}},
           {"Introduction", introduction},
-          {"Progress", Progress{}}};
+          {"Progress", Progress{}},
+          {"OwnerState", OwnerState{kClosed}}};
 }
 
 inline std::shared_ptr<const Layout> example_layout() {

@@ -14,9 +14,9 @@ def join(mode, share=b""):
 
 
 JOIN = join(FIFO, b"detect")
-READER_STATUS = join(RECENT) + struct.pack("<5Q3q4Q", 1, *range(12, 23))
+READER_STATUS = join(RECENT) + struct.pack("<5Q3q26Q", 1, *range(12, 25), *range(100, 120))
 SHARE_STATUS = struct.pack("<7Q128s", *range(31, 38), b"detect")
-SENDER_STATUS = struct.pack("<3Q264s", 41, 42, 43, b"actor")
+SENDER_STATUS = struct.pack("<3Q264sQ", 41, 42, 43, b"actor", 44)
 
 
 def status(count=1, padding=b""):
@@ -24,7 +24,7 @@ def status(count=1, padding=b""):
     reader, share, sender = (one + padding for one in (READER_STATUS, SHARE_STATUS, SENDER_STATUS))
     counts = count, len(share), count, len(sender)
     fixed = struct.pack("<8QqiI1024s4IQ", *range(1, 10), -1, len(reader), b"cam", *counts, 1)
-    fixed += struct.pack("<q512s", 10, b"unplugged")
+    fixed += struct.pack("<q512sq", 10, b"unplugged", 11)
     return 9, fixed, count * reader + count * share + count * sender
 
 
@@ -37,12 +37,13 @@ MESSAGES = {
     "DropBlocks": (4, struct.pack("<III244x", 2, 7, 9), b""),
     "GotBlocks": (5, struct.pack("<Q", 3), b""),
     "HeldBackBlocks": (6, bytes(8), b""),
-    "Inquiry": (7, bytes(8), b""),
+    "Inquiry": (7, struct.pack("<Q", 1), b""),
     "Sample": (8, struct.pack("<dQ", 1.5, 3), b""),
     "Status": status(),
     "ServiceMessage": (10, b"", b"hello"),
     "Introduction": (11, struct.pack("<Q264s", 2, b"actor"), b""),
     "Progress": (12, bytes(8), b""),
+    "OwnerState": (13, struct.pack("<Q", 1), b""),
 }
 LAYOUT = b"".join(
     [

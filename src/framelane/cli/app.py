@@ -15,6 +15,7 @@ from framelane.cli.demo.command import demo
 from framelane.cli.devices import devices
 from framelane.cli.doctor.command import doctor
 from framelane.cli.ls import ls
+from framelane.cli.metrics import metrics
 from framelane.cli.play import play
 from framelane.cli.profile import profile
 from framelane.cli.pub.command import pub
@@ -39,6 +40,7 @@ app.command()(record)
 app.command()(play)
 app.command()(ls)
 app.command()(top)
+app.command()(metrics)
 app.command()(profile)
 app.command()(report)
 app.command()(serve)

@@ -65,6 +65,10 @@ class Answer:
 def listed_addresses() -> list[Address]:
     """The sockets of the lane folder, by name. Those of dead processes are removed first."""
     _native.sweep_lane_folder()
+    return socket_files()
+
+
+def socket_files() -> list[Address]:
     paths = sorted(lane_folder().glob(f"*{SUFFIX}"))
     return [Address(path.name.removesuffix(SUFFIX), path) for path in paths]
 

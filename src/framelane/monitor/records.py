@@ -7,6 +7,10 @@ from typing import Literal
 
 import msgspec
 
+from framelane._native import LATENCY_BOUNDS_US
+
+LATENCY_BOUNDS_S = [us / 1e6 for us in LATENCY_BOUNDS_US]
+
 
 class Reader(msgspec.Struct, kw_only=True):
     name: str
@@ -29,6 +33,9 @@ class Reader(msgspec.Struct, kw_only=True):
     writers: int = 0  # These three are a collector's.
     writers_ended: int = 0
     writers_failed: int = 0
+    id: int = 0  # No other reader of its writer has had it.
+    latency_counts: list[int] = []  # Frames up to each of LATENCY_BOUNDS_S, and then beyond.
+    latency_total_s: float = 0
 
 
 class Share(msgspec.Struct, kw_only=True):
@@ -53,6 +60,7 @@ class Sender(msgspec.Struct, kw_only=True):
     frames: int
     unread: int
     frames_per_s: float | None = None
+    id: int = 0
 
 
 class Lane(msgspec.Struct, kw_only=True):
@@ -65,6 +73,7 @@ class Lane(msgspec.Struct, kw_only=True):
     frame_bytes: int | None = None  # Of the newest frame, in a region, which keeps no total.
     pool_bytes: int
     waited_s: float | None = None
+    idle_s: float | None = None  # Since its newest frame, or with none since it opened.
     frames_per_s: float | None = None
     bytes_per_s: float | None = None
     wait_share: float | None = None

@@ -1,6 +1,5 @@
 """Looks at lanes, servers and regions again and again, and works out their rates."""
 
-import collections
 import contextlib
 import resource
 import time
@@ -19,7 +18,7 @@ from framelane.monitor.records import Lane, Overview, Reader, Sender, Server, Sh
 _Part = TypeVar("_Part", Reader, Share, Sender)
 
 
-class _Observation(NamedTuple):
+class Observation(NamedTuple):
     found: Lane | Server | Unreachable
     at: float
 
@@ -40,25 +39,25 @@ class Watcher:
     def __init__(self, inquirer: Inquirer, addresses: list[Address]) -> None:
         self._inquirer = inquirer
         self._addresses = addresses
-        self._last: dict[Address, _Observation] = {}
+        self.observations: dict[Address, Observation] = {}  # Of the last look.
         self._beats: dict[Address, tuple[int | None, float]] = {}  # And when each was first seen.
 
     def look(self) -> Overview:
         addresses = self._addresses or listed_addresses()
         sockets = [address for address in addresses if address.kind == "socket"]
         answers = {answer.address: answer for answer in self._inquirer.ask(sockets)}
-        observations: dict[Address, _Observation] = {}
+        observations: dict[Address, Observation] = {}
         for address in addresses:
             if address.kind != "socket":
-                observations[address] = _Observation(self._look_into(address), time.monotonic())
+                observations[address] = Observation(self._look_into(address), time.monotonic())
             elif answer := answers.get(address):
-                observations[address] = _Observation(_understand(answer), answer.at)
+                observations[address] = Observation(_understand(answer), answer.at)
             elif self._addresses:
                 reason = f"there is no lane or server at {address.path}"
-                observations[address] = _Observation(_absent(address, reason), 0)
+                observations[address] = Observation(_absent(address, reason), 0)
         overview = Overview()
         for address, (found, at) in observations.items():
-            before, then = self._last.get(address, (None, 0))
+            before, then = self.observations.get(address, (None, 0))
             if isinstance(found, Lane):
                 if isinstance(before, Lane):
                     _compare_lanes(found, before, at - then)
@@ -69,7 +68,7 @@ class Watcher:
                 overview.servers.append(found)
             else:
                 overview.unreachable.append(found)
-        self._last = observations
+        self.observations = observations
         return overview
 
     def _look_into(self, address: Address) -> Lane | Unreachable:
@@ -112,6 +111,7 @@ def _inspect(address: Address) -> tuple[Lane | None, int | None]:
     status, beat, lane.frame_bytes = found
     unknown = {"behind_s": None, "stalled_s": None}
     lane.epoch, lane.frames = status["epoch"], status["frames"]
+    lane.idle_s = status["idle_s"]
     lane.readers = [msgspec.convert(reader | unknown, Reader) for reader in status["readers"]]
     return lane, beat
 
@@ -145,7 +145,7 @@ def _compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
     if now.frame_bytes is not None:
         now.bytes_per_s = now.frames_per_s * now.frame_bytes
     now.wait_share = _share(now.waited_s, before.waited_s, seconds)
-    for reader, was in _pairs(now.readers, before.readers, "name", "pid", "mode", "depth", "share"):
+    for reader, was in _pairs(now.readers, before.readers, "id"):
         reader.frames_per_s = _rate(reader.received, was.received, seconds)
         reader.drops_per_s = _rate(reader.dropped, was.dropped, seconds)
         reader.stall_share = _share(reader.stalled_s, was.stalled_s, seconds)
@@ -153,7 +153,7 @@ def _compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
         share.done_per_s = _rate(share.done, earlier.done, seconds)
         share.drops_per_s = _rate(share.dropped, earlier.dropped, seconds)
         share.stall_share = min(sum(each.stall_share or 0 for each in now.members_of(share)), 1.0)
-    for sender, former in _pairs(now.senders, before.senders, "name", "pid"):
+    for sender, former in _pairs(now.senders, before.senders, "id"):
         sender.frames_per_s = _rate(sender.frames, former.frames, seconds)
 
 
@@ -181,17 +181,8 @@ def _share(now_s: float | None, before_s: float | None, seconds: float) -> float
     return None if rate is None else min(rate, 1.0)
 
 
-def _pairs(now: list[_Part], before: list[_Part], *identity: str) -> Iterator[tuple[_Part, _Part]]:
-    """Each with what it was, going by the fields that `identity` names."""
-    earlier = _grouped(before, identity)
-    for key, alike in _grouped(now, identity).items():
-        # Those that look alike keep their order, which tells nothing once one has come or gone.
-        if len(alike) == len(earlier[key]):
-            yield from zip(alike, earlier[key], strict=True)
-
-
-def _grouped(parts: list[_Part], identity: tuple[str, ...]) -> dict[object, list[_Part]]:
-    groups: dict[object, list[_Part]] = collections.defaultdict(list)
-    for part in parts:
-        groups[attrgetter(*identity)(part)].append(part)
-    return groups
+def _pairs(now: list[_Part], before: list[_Part], identity: str) -> list[tuple[_Part, _Part]]:
+    """Each with what it was, going by the field that `identity` names."""
+    key = attrgetter(identity)
+    earlier = {key(part): part for part in before}
+    return [(part, earlier[key(part)]) for part in now if key(part) in earlier]

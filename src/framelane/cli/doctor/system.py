@@ -11,6 +11,7 @@ from framelane.cli.text import size
 _EXTRAS = {
     "cuda": (("cuda.bindings", "cuda.core"), "GPU lanes"),
     "media": (("av", "mcap", "lz4", "zstandard", "aiohttp"), "video, recording and the viewer"),
+    "metrics": (("prometheus_client",), "metrics for Prometheus"),
     "onnx": (("onnxruntime",), "serving ONNX models"),
     "opencl": (("pyopencl",), "servers on OpenCL devices"),
     "zenoh": (("zenoh", "cryptography"), "the bridge to other machines"),
