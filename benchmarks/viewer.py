@@ -30,9 +30,9 @@ RATE = 30
 BUFFERS = 3  # As a camera's driver has: a writer may be this many frames late and lose none.
 WARM_UP_S = 3
 COUNT_PICTURES = """
-    const context = ImageBitmapRenderingContext.prototype, draw = context.transferFromImageBitmap;
+    const context = CanvasRenderingContext2D.prototype, draw = context.drawImage;
     window.pictures = 0;
-    context.transferFromImageBitmap = function (image) { pictures++; draw.call(this, image); };
+    context.drawImage = function (...image) { pictures++; draw.apply(this, image); };
 """
 
 
@@ -56,7 +56,7 @@ def cpu_seconds(pid: int) -> float:
 
 @contextlib.contextmanager
 def viewing() -> Iterator[tuple[int, str]]:
-    command = [sys.executable, "-m", "framelane", "view"]
+    command = [sys.executable, "-m", "framelane", "view", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
         try:
             yield viewer.pid, viewer.stdout.readline().strip()

@@ -5,7 +5,7 @@ import pytest
 from support.arrays import pattern
 
 import framelane as fl
-from framelane.picture import NotAPicture, render, to_rgb
+from framelane.picture import History, NotAPicture, render, to_rgb
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -118,3 +118,59 @@ def test_a_view_is_read_on_any_device(device):
         view = reader.read(10).array
         assert isinstance(view, fl.View)
         np.testing.assert_array_equal(to_rgb(view), RGB)
+
+
+@pytest.mark.parametrize(("pix_fmt", "unit"), [("gray16le", 1), ("grayf32le", 0.001), (None, 1)])
+def test_depth_is_bright_and_does_not_flash_as_its_range_jumps(pix_fmt, unit):
+    history, shades = History(), []
+    for index in range(200):
+        depth = RAMP * unit
+        depth[:3] = (9000 if index % 20 > 9 else 4000) * unit  # A door opens and shuts.
+        depth = depth.astype(np.uint16 if unit == 1 else np.float32)
+        shades.append(to_rgb(depth, {"pix_fmt": pix_fmt}, None, history)[10:].mean())
+    assert min(shades) > 50
+    assert np.abs(np.diff(shades)).max() < 10
+    assert np.ptp(shades[100:]) < 2
+
+
+def test_one_picture_of_depth_is_spread_over_the_greys():
+    depth = (RAMP + 2000).astype(np.uint16)
+    depth[0], depth[1] = 0, 65535
+    grey = to_rgb(depth, {"pix_fmt": "gray16le"})[..., 0]
+    assert (grey[0, 0], grey[1, 0], grey[5, -1]) == (0, 255, 255)
+    assert 20 < grey[5, 0] < 40
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8"])
+@pytest.mark.parametrize("pix_fmt", [None, "gray"])
+@pytest.mark.parametrize("classes", [[0, 1], [0, 1, 2, 3], [0, 15, 7, 1, 12, 20, 3, 80]])
+def test_each_class_of_a_mask_has_its_own_colour(dtype, pix_fmt, classes):
+    mask = np.tile(np.repeat(classes, 9), (20, 1)).astype(dtype)
+    mask[0] = -1 if dtype[0] == "i" else 255
+    pixels, reading, _ = render(mask, {"pix_fmt": pix_fmt})
+    colours = np.vstack([pixels[5, ::9], pixels[0, 0]]).astype(int)
+    distances = np.abs(colours[:, None] - colours).sum(-1)
+    assert (reading, colours[0].tolist()) == ("classes", [0, 0, 0])
+    assert distances[np.triu_indices(len(colours), 1)].min() > 40
+
+
+@pytest.mark.parametrize(
+    "dark",
+    [
+        RGB[..., 0] // 16,
+        RGB[..., 0] > 245,
+        np.linspace(0, 20, 400) * np.ones((30, 1)),
+        np.linspace(0, 20, 400)[:, None] * np.ones(30),
+        np.hypot(*np.mgrid[-99:99, -99:99]) / 5,
+        np.full((30, 44), 3),
+        np.repeat([20, 40], 20) * np.ones((30, 1)),
+    ],
+)
+def test_a_dark_grey_picture_is_no_mask(dark):
+    np.testing.assert_array_equal(to_rgb(dark.astype(np.uint8))[..., 0], dark.astype(np.uint8))
+
+
+def test_a_film_that_fades_out_does_not_become_a_mask():
+    history, scene = History(), np.hypot(*np.mgrid[-99:99, -99:99])
+    for gain in np.linspace(1, 0, 100):
+        assert render((scene * gain).astype(np.uint8), None, None, history).reading == "grey"

@@ -1,4 +1,4 @@
-"""A collector's frames are its own, so the viewer leaves it alone."""
+"""A collector's frames are its own, so the viewer shows only its figures."""
 
 import asyncio
 
@@ -14,7 +14,10 @@ from framelane.viewer.polling import StatsPoller
 def test_a_collector_is_never_joined(address, monkeypatch):
     joined = []
     monkeypatch.setattr("framelane.viewer.tile.open_reader", joined.append)
-    board, poller = Board(address), StatsPoller(address and parse_address(address))
+    board, poller = (
+        Board([address] if address else []),
+        StatsPoller([parse_address(address)] if address else [], [] if address else None),
+    )
     with fl.Reader("sink", collect=True) as reader, fl.Writer("sink", connect=True) as writer:
         writer.write(b"frame")
         reader.read(20)
@@ -23,4 +26,4 @@ def test_a_collector_is_never_joined(address, monkeypatch):
     poller.close()
     board.close()
     assert not joined
-    assert ["collector" in lane.problem for lane in update.lanes] == ([True] if address else [])
+    assert [(lane.name, len(lane.stats.senders)) for lane in update.lanes] == [("sink", 1)]

@@ -27,9 +27,9 @@ def test_the_pictures_and_scalars_of_a_nested_value_are_shown(tmp_path, device):
     with fl.Writer("cam", device=device) as writer, fl.Reader("cam") as reader:
         writer.write(({"rgb": colour, "reward": 0.5}, "done"), meta={"step": 3})
         assert run_here(*SNAPSHOT, path) == 0
-        note = sketch("cam", reader.read(5), (64, 64)).note
+        note = sketch("cam", reader.read(5), (64, 64), {}).note
     np.testing.assert_array_equal(np.asarray(Image.open(path)), colour)
-    assert [(array.name, array.has_image) for array in note.arrays] == [("0/rgb", True)]
+    assert [(array.name, array.size) for array in note.arrays] == [("0/rgb", (47, 33))]
     assert note.meta == [("0/reward", "0.5"), ("1", "done"), ("step", "3")]
 
 

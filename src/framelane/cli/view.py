@@ -9,21 +9,28 @@ import typer
 from framelane._text import printable
 from framelane.cli.arguments import check_lane, check_time
 from framelane.cli.running import interruptible, until_stopped
+from framelane.lane.patterns import is_pattern
 
 
 def view(
-    lane: Annotated[
-        str | None,
+    lanes: Annotated[
+        list[str] | None,
         typer.Argument(
-            metavar="[LANE]",
-            help="A lane's name or address. By default, every lane in the lane folder.",
+            metavar="[LANE]...",
+            help="Names, addresses, or patterns like 'robot.*'. Default: all in the lane folder.",
             show_default=False,
         ),
     ] = None,
     port: Annotated[
-        int,
-        typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes any free port."),
-    ] = 0,
+        int | None,
+        typer.Option(
+            "--port",
+            metavar="N",
+            min=0,
+            max=65535,
+            help="By default the same one each time, so that an open page outlasts a restart.",
+        ),
+    ] = None,
     snapshot: Annotated[
         Path | None,
         typer.Option(
@@ -49,26 +56,29 @@ def view(
     \b
     Examples:
       framelane view
+      framelane view cam 'robot.*'
       framelane view cam --snapshot cam.png
     """
     if snapshot is not None and snapshot.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         problem = f'"{snapshot}" ends in neither .png nor .jpg'
         raise typer.BadParameter(problem, param_hint="--snapshot")
     check_time(timeout, "--timeout")
-    address = None if lane is None else check_lane(lane)
+    lanes = list(dict.fromkeys(lanes or ()))
+    chosen = [lane if is_pattern(lane) else check_lane(lane) for lane in lanes]
 
     if snapshot is None:
         from framelane.viewer.server import serving  # --help does not pay for it.
 
-        with until_stopped(), serving(address, port) as url:
+        with until_stopped(), serving(*chosen, port=port) as url:
             typer.echo(url)
             typer.echo("Open that in a browser on this machine. Stop with Ctrl-C.", err=True)
             while True:
                 signal.pause()
-    elif lane is None:
-        raise typer.BadParameter("name the lane to save", param_hint="--snapshot")
+    elif len(lanes) != 1:
+        raise typer.BadParameter("name the lane to save, and only one", param_hint="--snapshot")
     else:
-        _save(lane, snapshot, timeout, overwrite)
+        check_lane(lanes[0])
+        _save(lanes[0], snapshot, timeout, overwrite)
 
 
 def _save(lane: str, path: Path, timeout: float, overwrite: bool) -> None:

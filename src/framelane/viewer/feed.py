@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -40,16 +41,17 @@ class _Budget:
 class Feed:
     """A page asks again once it has drawn the last answer, so nothing queues for a slow one."""
 
-    def __init__(self, address: Address | None) -> None:
-        self._address = address
+    def __init__(self, lanes: Sequence[Address | str]) -> None:
+        self._addresses = [lane for lane in lanes if isinstance(lane, Address)]
+        self._patterns = [lane for lane in lanes if isinstance(lane, str)] if lanes else None
         self._budget = _Budget()
         self._painter = ThreadPoolExecutor(1, "framelane-painter")
 
     async def serve(self, socket: web.WebSocketResponse) -> None:
         """Returns, with its readers closed, once the page has left, stalled or spoken nonsense."""
         loop = asyncio.get_running_loop()
-        board = Board(self._address.name if self._address else None)
-        poller = StatsPoller(self._address)
+        board = Board([address.name for address in self._addresses])
+        poller = StatsPoller(self._addresses, self._patterns)
         reports = loop.create_task(poller.poll(0))
         news: tuple[Update, list[bytes]] | None = None
         due = 0.0

@@ -5,7 +5,6 @@ import contextlib
 import hmac
 import os
 import re
-import secrets
 import socket
 import threading
 from collections.abc import Iterator
@@ -14,15 +13,17 @@ from importlib import resources
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from framelane.errors import Error
 from framelane.lane.address import Address
+from framelane.viewer.access import LOOPBACK, Access, listen
 from framelane.viewer.feed import Feed
 
-_LOOPBACK = "127.0.0.1"
 # With any port, since a tunnel may change it.
 _LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?")
 _FILES = {
     "": ("index.html", "text/html"),
+    "connection.js": ("connection.js", "text/javascript"),
+    "dom.js": ("dom.js", "text/javascript"),
+    "plot.js": ("plot.js", "text/javascript"),
     "icon.svg": ("icon.svg", "image/svg+xml"),
     "tile.js": ("tile.js", "text/javascript"),
     "viewer.css": ("viewer.css", "text/css"),
@@ -39,27 +40,28 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _MAX_REQUEST_BYTES = 256 << 10
+_GREETING_PATH = "/hello"  # The only one that needs no token.
+_GOODBYE_S = 2.0
 _NICENESS = 10
 _SHUTDOWN_S = 0.1
 
 
 @contextlib.contextmanager
-def serving(address: Address | None, port: int = 0) -> Iterator[str]:
-    """Serve the lane at `address`, or all lanes, from a thread of low priority. Yields the URL."""
-    try:
-        listener = socket.create_server((_LOOPBACK, port))
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise Error(f"cannot listen on port {port}: {cause}. Choose another.") from None
-    token, stop, loop = secrets.token_urlsafe(18), asyncio.Event(), asyncio.new_event_loop()
+def serving(*lanes: Address | str, port: int | None = 0) -> Iterator[str]:
+    """Serve addresses and patterns, or all lanes, from a thread of low priority. Yields the URL.
+
+    With `port=None` it takes the user's usual port, and with 0 any free one.
+    """
+    listener, access = listen(port)
+    stop, loop = asyncio.Event(), asyncio.new_event_loop()
 
     def run() -> None:
         os.nice(_NICENESS)  # On Linux this holds for one thread, and for those that it starts.
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(_serve(listener, token, Feed(address), stop))
+            runner.run(_serve(listener, access, Feed(lanes), stop))
 
     with listener:
-        url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}/{token}/"
+        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/{access.token}/"
         thread = threading.Thread(target=run, name="framelane-viewer", daemon=True)
         thread.start()
         try:
@@ -69,11 +71,23 @@ def serving(address: Address | None, port: int = 0) -> Iterator[str]:
             thread.join()
 
 
-async def _serve(listener: socket.socket, token: str, feed: Feed, stop: asyncio.Event) -> None:
+async def _serve(listener: socket.socket, access: Access, feed: Feed, stop: asyncio.Event) -> None:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        _admit(request, token)
-        return await handler(request)
+        _admit(request, access.token)
+        try:
+            return await handler(request)
+        except ConnectionError:  # The browser has left, and aiohttp would print a traceback.
+            return web.Response()
+
+    async def greet(request: web.Request) -> web.StreamResponse:
+        page = web.WebSocketResponse(compress=False, max_msg_size=1, timeout=_GOODBYE_S)
+        await page.prepare(request)
+        await page.send_json(access.greeting(request.rel_url.raw_query_string))
+        return page
+
+    async def send_key(request: web.Request) -> web.Response:
+        return web.Response(text=f'export default "{access.key}";', content_type="text/javascript")
 
     async def send_news(request: web.Request) -> web.StreamResponse:
         page = web.WebSocketResponse(compress=False, max_msg_size=_MAX_REQUEST_BYTES)
@@ -84,6 +98,8 @@ async def _serve(listener: socket.socket, token: str, feed: Feed, stop: asyncio.
         return page
 
     app = web.Application(middlewares=[guard])
+    app.router.add_get(_GREETING_PATH, greet)
+    app.router.add_get("/{token}/key.js", send_key)
     app.router.add_get("/{token}/news", send_news)
     app.router.add_get("/{token}/{name:[^/]*}", _send_file)
     app.router.add_get("/{token}", _add_slash)
@@ -103,9 +119,13 @@ def _admit(request: web.Request, token: str) -> None:
         raise web.HTTPForbidden(text="The viewer answers only as 127.0.0.1 or localhost.\n")
     if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
         raise web.HTTPForbidden(text="The viewer answers only its own page.\n")
+    if request.rel_url.raw_path == _GREETING_PATH:
+        return
     offered = request.raw_path.removeprefix("/").partition("/")[0]
     if not (offered.isascii() and hmac.compare_digest(offered, token)):
-        raise web.HTTPForbidden(text="Open the whole URL that framelane printed.\n")
+        raise web.HTTPForbidden(
+            text="Open the whole URL that framelane printed when it last started.\n"
+        )
 
 
 async def _send_file(request: web.Request) -> web.Response:

@@ -1,56 +1,55 @@
-// Asks the server for news, draws them, and only then asks again. records.py has the messages.
+// The page: a card for each lane, and who stalls whom. records.py has the messages.
 
-import { Tile, setText } from "./tile.js";
+import { stayConnected } from "./connection.js";
+import { resize, setText } from "./dom.js";
+import { Tile } from "./tile.js";
 
-const RETRY_MS = 1000;
+const MOST_STALLS = 5;
 
 const board = document.querySelector("main");
 const summary = document.querySelector("#summary");
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 const tiles = new Map();
 let enlarged = null;
-let socket = null;
-
-function connect() {
-  if (socket || document.hidden) return;
-  const url = new URL("news", location.href);
-  url.protocol = "ws:";
-  const own = (socket = new WebSocket(url));
-  const images = [];
-  own.onopen = () => own.send(wishes());
-  own.onmessage = async ({ data }) => {
-    if (typeof data !== "string") return images.push(data);
-    const bitmaps = await Promise.all(images.splice(0).map((image) => createImageBitmap(image)));
-    show(JSON.parse(data), bitmaps);
-    requestAnimationFrame(() => own.readyState === WebSocket.OPEN && own.send(wishes()));
-  };
-  own.onclose = () => {
-    socket = null;
-    document.body.classList.add("offline");
-    setText(summary, "Disconnected. Is the viewer still running?");
-    setTimeout(connect, RETRY_MS);
-  };
-}
+let scrolledTo = 0;
 
 function wishes() {
   const sizes = [...tiles].map(([name, tile]) => [name, tile.sizeInSight()]);
-  const wanted = sizes.filter(([name, size]) => size && (enlarged ?? name) === name);
+  const wanted = sizes.filter(([, size]) => size);
   return JSON.stringify(Object.fromEntries(wanted));
 }
 
-function show({ lanes, frames, viewer_pid }, bitmaps) {
+function show({ lanes, stalls, frames, viewer_pid }, bitmaps) {
   if (lanes) {
     arrange(lanes.map((lane) => lane.name).sort(byName));
     for (const lane of lanes) tiles.get(lane.name).showStatus(lane, viewer_pid);
+    showStalls(stalls);
     const live = lanes.filter((lane) => lane.state === "live").length;
     setText(summary, `${lanes.length} ${lanes.length === 1 ? "lane" : "lanes"}, ${live} live`);
     document.querySelector("#empty").hidden = lanes.length > 0;
     document.body.classList.remove("offline");
   }
   for (const frame of frames) {
-    const own = bitmaps.splice(0, frame.arrays.filter((array) => array.has_image).length);
+    const own = bitmaps.splice(0, frame.arrays.filter((array) => array.size).length);
     tiles.get(frame.lane)?.showFrame(frame, own);
   }
+}
+
+function showOffline(why) {
+  document.body.classList.add("offline");
+  setText(summary, why);
+  showStalls([]);
+  for (const tile of tiles.values()) tile.showUnknown();
+}
+
+function showStalls(stalls) {
+  const shown = stalls.slice(0, MOST_STALLS);
+  if (stalls.length > shown.length) shown.push({ text: `${stalls.length - shown.length} more` });
+  const list = document.querySelector("#stalls");
+  resize(list, shown.length, () => document.createElement("li")).forEach((item, index) => {
+    setText(item, shown[index].text);
+    item.classList.toggle("cause", Boolean(shown[index].is_cause));
+  });
 }
 
 function arrange(names) {
@@ -69,18 +68,14 @@ function arrange(names) {
 }
 
 function enlarge(name) {
+  if (name === enlarged) return;
+  if (enlarged === null) scrolledTo = scrollY;
+  const chosen = tiles.get(name ?? enlarged);
   enlarged = name;
   for (const [other, tile] of tiles) tile.setEnlarged(other === name);
+  scrollTo(0, name === null ? scrolledTo : 0);
+  chosen.focus();
 }
 
 addEventListener("keydown", ({ key }) => key === "Escape" && enlarge(null));
-
-// A page that nobody sees holds no reader.
-document.addEventListener("visibilitychange", () => {
-  if (!document.hidden || !socket) return connect();
-  socket.onclose = null;
-  socket.close();
-  socket = null;
-});
-
-connect();
+stayConnected({ wishes, show, showOffline });
