@@ -64,7 +64,8 @@ _Reading = tuple[NDArray[np.uint8], str]
 class History:
     """What a stream's earlier pictures were like, so that its colours do not jump."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_grey: bool = False) -> None:
+        self.keeps_grey = keeps_grey  # A mask is then only what cannot be a grey picture.
         self._ranges: collections.deque[tuple[float, float]]
         self._ranges = collections.deque(maxlen=_REMEMBERED_FRAMES)
         self._low, self._high = math.inf, -math.inf
@@ -235,7 +236,8 @@ def _from_colour(pixels: NDArray[Any], pix_fmt: str) -> _Reading:
 def _from_plane(plane: NDArray[Any], pix_fmt: str, history: History) -> _Reading:
     plane = np.ascontiguousarray(plane)
     is_grey = plane.dtype == np.uint8 or pix_fmt.startswith("gray")
-    if plane.dtype.kind in "iu" and history.is_mask(_looks_like_classes(plane, is_grey)):
+    may_be_mask = plane.dtype.kind in "iu" and not (is_grey and history.keeps_grey)
+    if may_be_mask and history.is_mask(_looks_like_classes(plane, is_grey)):
         classes = np.where(plane < 0, np.uint8(_UNLABELLED), plane.astype(np.uint8))
         return _CLASS_PALETTE.take(classes, 0), "classes"
     if plane.dtype in (np.uint8, np.bool_):

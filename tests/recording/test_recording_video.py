@@ -134,3 +134,13 @@ def test_the_old_file_stays_until_the_new_one_holds_a_frame(tmp_path):
         writer.write(pattern(0, (240, 320, 3)))
         assert outcome(recorder)[0] == 1
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+
+
+def test_dark_grey_is_never_recorded_as_a_mask(tmp_path):
+    path, dark = tmp_path / "a.mp4", np.zeros((48, 64), np.uint8)
+    dark[:, 32:] = 3
+    with recorded_by_command(path) as (writer, recorder):
+        writer.write(dark)
+        writer.close()
+        assert outcome(recorder)[0] == 0
+    assert_close(decode(path)[0][1], (0, 0, 0))

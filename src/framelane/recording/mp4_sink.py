@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
 from framelane.lane.internal import arrays_by_name
-from framelane.picture import NotAPicture, resized, to_rgb
+from framelane.picture import History, NotAPicture, resized, to_rgb
 from framelane.recording import RecordingError
 from framelane.recording.video_clock import TIME_BASE, USUAL_RATE, VideoClock
 
@@ -53,10 +53,11 @@ class Mp4Sink:
         self._converter = VideoReformatter()
         self._size: tuple[int, int] | None = None
         self._clock = VideoClock()
+        self._history = History(keeps_grey=True)  # A wrong guess would stay in the file.
 
     def add(self, frame: Frame, time_ns: int) -> None:
         picture = self._converter.reformat(
-            av.VideoFrame.from_ndarray(self._fit(_picture_of(frame)), "rgb24"),
+            av.VideoFrame.from_ndarray(self._fit(_picture_of(frame, self._history)), "rgb24"),
             format="yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
@@ -124,12 +125,12 @@ def _naming_failures() -> Iterator[None]:
         raise RecordingError(f"FFmpeg cannot encode this: {error.strerror}. {_ADVICE}") from None
 
 
-def _picture_of(frame: Frame) -> NDArray[np.uint8]:
+def _picture_of(frame: Frame, history: History) -> NDArray[np.uint8]:
     """Of named arrays, the first that is a picture."""
     problem = "it has no arrays"
     for array in arrays_by_name(frame).values():
         try:
-            return to_rgb(array, frame.meta)
+            return to_rgb(array, frame.meta, history=history)
         except NotAPicture as error:
             problem = str(error)
     raise RecordingError(f"frame {frame.seq} cannot go into a video: {problem}. {_ADVICE}")
