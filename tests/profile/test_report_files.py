@@ -3,6 +3,7 @@ import json
 import os
 import resource
 import threading
+import tracemalloc
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from report_chunks import batches, chunk, reads, report, save, writes
 
 import framelane as fl
 from framelane.profile.records import Released
-from framelane.profile.report import load, summarize
+from framelane.profile.report import ends, load, summarize
+from framelane.profile.store import Store
 
 VERSION_1 = Path(__file__).with_name("report_version_1.json")
 
@@ -183,3 +185,54 @@ def test_the_page_never_replaces_the_profile(tmp_path):
     save([], path := tmp_path / "trace.json")
     assert "would overwrite" in report(path, "--html", path, "--overwrite").stderr
     assert load(path) == []
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: json.dumps(json.loads(data), indent=1).encode(),
+        lambda data: json.dumps(json.loads(data), sort_keys=True).encode(),
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
+    ],
+    ids=["indented", "one line", "windows"],
+)
+def test_a_profile_that_another_program_saved_again_is_the_same(tmp_path, resave):
+    save(pipeline(), path := tmp_path / "trace.json")
+    path.write_bytes(resave(path.read_bytes()))
+    assert load(path) == pipeline()
+
+
+def test_a_profile_that_is_cut_after_any_line_is_refused(tmp_path):
+    save(pipeline(), path := tmp_path / "trace.json")
+    lines = path.read_bytes().splitlines(keepends=True)
+    for count in range(1, len(lines)):
+        path.write_bytes(b"".join(lines[:count]))
+        with pytest.raises(fl.Error, match="cut short"):
+            load(path)
+
+
+def test_frames_are_put_in_order_across_chunks_that_overlap():
+    frames = writes(1, every=0.25)
+    parts = frames[2000:3000], frames[:2000:2][::-1], frames[3000:], frames[1:2000:2]
+    [writer] = ends.writers([chunk(1, published=part) for part in parts])
+    assert (list(writer.events), writer.events[-1]) == (frames, frames[-1])
+
+
+@pytest.mark.slow
+def test_saving_and_reporting_keep_no_object_for_each_frame(tmp_path):
+    def peak_bytes(seconds):
+        store = Store()
+        for second in range(seconds):
+            frames = writes(1, every=0.5, first=1000 * second, epoch=second)
+            store.add(chunk(1, second, published=frames))
+            store.add(chunk(2, second, taken=reads(2, "all", frames, work=0.1)))
+        tracemalloc.start()
+        try:
+            save(store.chunks(), tmp_path / "trace.json")
+            summarize(load(tmp_path / "trace.json"))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # As objects, a frame's write and read alone take over 600 bytes.
+    assert (peak_bytes(9) - peak_bytes(3)) / (6 * 2000) < 250

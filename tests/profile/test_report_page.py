@@ -73,3 +73,30 @@ def test_a_deep_sliver_stays_folded_until_it_is_sought(page, tmp_path):
         assert other.locator("#flames button").last.text_content() == "import0"
         other.fill("#search", "import49")
         assert other.locator("#flames .match").count() == 1
+
+
+@pytest.mark.parametrize("idle_processes", [0, 9])
+def test_what_the_headline_blames_for_blocking_stands_out(page, tmp_path, idle_processes):
+    frames = writes(1, every=40, wait=10)
+    stacks = {"main upload send@/lib/python3.12/socket.py": (0, 90), "main decode": (10, 0)}
+    chunks = [
+        chunk(1, published=frames, stalls=[Stall("cam", "slow", 2, 900 * MS)]),
+        chunk(2, taken=reads(2, "slow", frames, work=30), **samples(2, stacks)),
+        *(chunk(pid, **samples(pid, stacks)) for pid in range(3, 3 + idle_processes)),
+    ]
+    save(chunks, tmp_path / "a.json")
+    assert report(tmp_path / "a.json", "--html", tmp_path / "a.html").returncode == 0
+    with open_page(page.context.browser) as other:
+        other.goto((tmp_path / "a.html").as_uri())
+        blamed = other.locator("#flames .blamed")
+
+        def share():
+            return round(width(blamed.first) / width(other.locator("#flames")), 2)
+
+        assert "upload (pipeline.py:7), blocked in send" in other.inner_text(".detail")
+        assert (blamed.all_inner_texts(), share()) == (["upload", "send"], 0.9)
+        blamed.last.click()
+        assert share() == 1
+        other.keyboard.press("Escape")
+        assert share() == round(0.9 / (1 + idle_processes), 2)
+        assert other.locator("#flames :focus").inner_text() == "send"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from framelane._text import counted
 from framelane.profile.records import Chunk
 from framelane.profile.report import tables
-from framelane.profile.report.findings import findings
+from framelane.profile.report.findings import Blame, findings
 from framelane.profile.report.lanes import LaneTimes, lane_times
 from framelane.profile.report.servers import ServerTimes, server_times
 from framelane.profile.report.shares import share_totals
@@ -24,6 +24,7 @@ _SLOWED_LAUNCHES = (
 @dataclass(frozen=True, kw_only=True)
 class Content:
     findings: list[str]
+    blame: Blame | None
     all_clear: str
     """What to say when there are no findings."""
     lanes: LaneTimes
@@ -37,8 +38,10 @@ class Content:
 def content(chunks: Sequence[Chunk]) -> Content:
     lanes, servers, functions = lane_times(chunks), server_times(chunks), function_times(chunks)
     shares = share_totals(chunks, lanes)
+    found, blame = findings(chunks, lanes, shares, servers, functions)
     return Content(
-        findings=findings(chunks, lanes, shares, servers, functions),
+        findings=found,
+        blame=blame,
         all_clear=_all_clear(chunks),
         lanes=lanes,
         servers=servers,

@@ -3,13 +3,17 @@
 import bisect
 import dataclasses
 import functools
+import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
+from framelane.profile.packing import Rows
 from framelane.profile.records import Batch, Chunk, Published, Taken
+from framelane.profile.report.columns import SortedTable
 from framelane.profile.report.words import process_name
 
 Event = TypeVar("Event", Published, Taken, Batch)
@@ -20,7 +24,7 @@ Period = tuple[int, int]
 class End(Generic[Event]):
     """Its events, and all the chunks of its process, in order of time. Neither is empty."""
 
-    events: list[Event]
+    events: Rows[Event]
     chunks: list[Chunk]
     pid: int
     process: str
@@ -90,30 +94,63 @@ def _gather(
     time: Callable[[Event], int],
 ) -> list[End[Event]]:
     processes: defaultdict[int, list[Chunk]] = defaultdict(list)
-    ends: dict[Hashable, End[Event]] = {}
+    runs: defaultdict[tuple[int, Hashable], list[Rows[Event]]] = defaultdict(list)
+    names: dict[tuple[int, Hashable], str] = {}
     for chunk in chunks:
         processes[chunk.pid].append(chunk)
-        for event in events(chunk):
-            if (key := (chunk.pid, name(event))) not in ends:
-                ends[key] = End([], processes[chunk.pid], chunk.pid, process_name(chunk))
-            ends[key].events.append(event)
-    for own in processes.values():
-        own.sort(key=attrgetter("end_ns"))
-    for end in ends.values():
-        end.events.sort(key=time)
-    return list(ends.values())
+        named: defaultdict[Hashable, list[Event]] = defaultdict(list)
+        for event in (all_events := events(chunk)):
+            named[name(event)].append(event)
+        for key, own in named.items():
+            run = sorted(own, key=time)
+            is_same = isinstance(all_events, Rows) and len(named) == 1 and run == own
+            runs[chunk.pid, key].append(cast(Rows[Event], all_events) if is_same else Rows(run))
+            names.setdefault((chunk.pid, key), process_name(chunk))
+    for of_process in processes.values():
+        of_process.sort(key=attrgetter("end_ns"))
+    return [
+        End(_merged(runs.pop(key), time), processes[key[0]], key[0], process)
+        for key, process in names.items()
+    ]
+
+
+def _merged(runs: list[Rows[Event]], time: Callable[[Event], int]) -> Rows[Event]:
+    """Each run is in order. Only those that overlap are decoded, and only while they do."""
+    runs.sort(key=lambda run: time(run[0]))
+
+    def pieces() -> Iterator[Rows[Event]]:
+        pending: list[Event] = []
+        for place, run in enumerate(runs, 1):
+            limit = time(runs[place][0]) if place < len(runs) else math.inf
+            if not pending and time(run[-1]) <= limit:
+                yield run
+                continue
+            pending.extend(run)
+            pending.sort(key=time)
+            ready = bisect.bisect_right(pending, limit, key=time)
+            yield Rows(pending[:ready])
+            del pending[:ready]
+
+    return Rows.joined(pieces())
 
 
 def _told_apart(reader: End[Taken]) -> list[End[Taken]]:
     """Threads that share a reader never take the same attempt, but two of one name do."""
-    by_thread: defaultdict[int, list[Taken]] = defaultdict(list)
+    threads = dict.fromkeys(taken.thread for taken in reader.events)
+    if len(threads) == 1:
+        return [reader]
+    attempts = SortedTable(3)
+    epochs: dict[int, int] = {}
     for taken in reader.events:
-        by_thread[taken.thread].append(taken)
-    attempts = {(taken.epoch, taken.seq, taken.attempt) for taken in reader.events}
-    if len(by_thread) == 1 or len(attempts) == len(reader.events):
+        attempts.add((epochs.setdefault(taken.epoch, len(epochs)), taken.seq, taken.attempt))
+    if all(one != other for one, other in itertools.pairwise(attempts)):
         return [reader]
     names = {thread: name for chunk in reader.chunks for thread, name in chunk.threads.items()}
     return [
-        dataclasses.replace(reader, events=events, suffix=f" on {names.get(thread, thread)}")
-        for thread, events in by_thread.items()
+        dataclasses.replace(
+            reader,
+            events=Rows(taken for taken in reader.events if taken.thread == thread),
+            suffix=f" on {names.get(thread, thread)}",
+        )
+        for thread in threads
     ]

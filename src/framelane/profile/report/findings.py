@@ -36,6 +36,15 @@ _MOST_FINDINGS = 5
 
 
 @dataclass(frozen=True)
+class Blame:
+    """The functions that a finding names, and the stack on which it found them."""
+
+    pid: int
+    stack: list[Function]
+    named: list[Function]
+
+
+@dataclass(frozen=True)
 class _Finding:
     text: str
     cost_ns: float
@@ -44,6 +53,7 @@ class _Finding:
     """Of the threads that cause it."""
     when: str = ""
     """Of those samples, unless they are from the whole time."""
+    blame: Blame | None = None
 
 
 def findings(
@@ -52,7 +62,8 @@ def findings(
     shares: list[ShareTotals],
     servers: list[ServerTimes],
     functions: list[FunctionTime],
-) -> list[str]:
+) -> tuple[list[str], Blame | None]:
+    """With what the first of them blames."""
     hot = _hot_functions(chunks, functions)
     of_ends = [*_stalling(chunks, lanes), *_dropping(lanes), *_slow_writers(lanes)]
     of_ends += [*_failing_shares(shares), *_servers(servers), *_unfinished(chunks)]
@@ -63,7 +74,7 @@ def findings(
     gpu_ns = max((finding.cost_ns for finding in found if finding.pid in drivers), default=0)
     found += _hot_gpu_code(chunks, gpu_ns)
     found.sort(key=lambda finding: -finding.cost_ns)
-    return [finding.text for finding in found[:_MOST_FINDINGS]]
+    return [finding.text for finding in found[:_MOST_FINDINGS]], found[0].blame if found else None
 
 
 def _stalling(chunks: Sequence[Chunk], lanes: LaneTimes) -> Iterator[_Finding]:
@@ -214,9 +225,11 @@ def _explained(finding: _Finding, hot: dict[tuple[int, Function], _Finding]) -> 
     if finding.pid is None or finding.samples is None or not (path := finding.samples.main_path()):
         return finding
     same_cause = hot.pop((finding.pid, path[-1][0]), finding)
+    location = locate_time(path, finding.samples.wall_ns)
     return dataclasses.replace(
         finding,
-        text=f"{finding.text}; {finding.when}{locate_time(path, finding.samples.wall_ns)}",
+        text=f"{finding.text}; {finding.when}{location.text}",
+        blame=Blame(finding.pid, [function for function, _ in path], location.named),
         cost_ns=max(finding.cost_ns, same_cause.cost_ns),
     )
 

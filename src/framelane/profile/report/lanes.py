@@ -1,20 +1,17 @@
 """Where the time of each writer and reader went."""
 
-import bisect
 import itertools
-import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from framelane.profile.records import Chunk, Published, Taken
 from framelane.profile.report import ends
+from framelane.profile.report.columns import SortedTable, ranked
 from framelane.profile.report.stalls import StallTimes, stall_times
 from framelane.profile.report.words import ratio
 
-# The waits of each process's threads in any lane, in order.
-_Waits = dict[tuple[int, int], list[ends.Period]]
 _UNUSUAL_HOLD = 4  # Times the median.
 _UNSENT_NS = 1_000_000_000
 
@@ -45,7 +42,7 @@ class ReaderTimes:
     """None for a member of a share, whose gaps are the others' frames."""
     idle_share: float
     queued_ns: float
-    queued_p99_ns: int
+    queued_p99_ns: float
     work_ns: float | None
     own_share: float
     """Of its work, what was not spent waiting in some other lane."""
@@ -59,8 +56,27 @@ class LaneTimes:
     stalls: list[StallTimes]
 
 
+class _Waits:
+    """Those of each process's threads, in any lane."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self._origin_ns = origin = min((chunk.start_ns for chunk in chunks), default=0)
+        self._of = defaultdict[tuple[int, int], SortedTable](lambda: SortedTable(2))
+        for chunk in chunks:
+            for p in chunk.published:
+                self._of[chunk.pid, p.thread].add((p.asked_ns - origin, p.drafted_ns - origin))
+            for t in chunk.taken:
+                self._of[chunk.pid, t.thread].add((t.asked_ns - origin, t.taken_ns - origin))
+
+    def within(self, pid: int, thread: int, start_ns: int, end_ns: int) -> float:
+        """A wait that sticks out is another asyncio task's, and held up nothing."""
+        start, end = start_ns - self._origin_ns, end_ns - self._origin_ns
+        waits = self._of[pid, thread].between(start, end)
+        return sum(until - since for since, until in waits if until <= end)
+
+
 def lane_times(chunks: Sequence[Chunk]) -> LaneTimes:
-    waits, writers, readers = _waits(chunks), ends.writers(chunks), ends.readers(chunks)
+    waits, writers, readers = _Waits(chunks), ends.writers(chunks), ends.readers(chunks)
     stalls = stall_times(chunks, writers, readers)
     last_stalls = {stall.reader: stall.last for stall in stalls}
     of_readers = (_reader_times(reader, waits, last_stalls.get(reader)) for reader in readers)
@@ -87,23 +103,31 @@ def _reader_times(
     reader: ends.End[Taken], waits: _Waits, last_stall: ends.Period | None
 ) -> ReaderTimes:
     frames = reader.events
-    turns = [(frame, done_ns) for frame, done_ns in ends.turns(reader) if done_ns is not None]
-    end_ns = frames[-1].taken_ns
-    if last_stall and (stuck_until_ns := _stuck_until(reader, last_stall)):
-        end_ns = stuck_until_ns
-        turns.append((frames[-1], end_ns))
-    holds = [(frame.taken_ns, done_ns) for frame, done_ns in turns]
-    work_ns = sum(end - start for start, end in holds)
-    usual_ns = statistics.median_low([end - start for start, end in holds] or [0])
-    elsewhere_ns = sum(
-        _waited_within(waits[reader.pid, frame.thread], frame.taken_ns, done_ns)
-        for frame, done_ns in turns
-    )
+    stuck_until_ns = _stuck_until(reader, last_stall) if last_stall else None
+    end_ns = stuck_until_ns or frames[-1].taken_ns
+
+    def holds() -> Iterator[tuple[int, int, int]]:
+        """Each is its thread, its start and its end."""
+        for frame, done_ns in ends.turns(reader):
+            if done_ns is not None:
+                yield frame.thread, frame.taken_ns, done_ns
+        if stuck_until_ns:
+            yield frames[-1].thread, frames[-1].taken_ns, stuck_until_ns
+
+    lengths = ranked(end - start for _, start, end in holds())
+    work_ns, usual_ns = sum(lengths), lengths[(len(lengths) - 1) // 2] if lengths else 0
+    elsewhere_ns, long_holds = 0.0, []
+    for thread, start, end in holds():
+        elsewhere_ns += waits.within(reader.pid, thread, start, end)
+        if end - start > _UNUSUAL_HOLD * usual_ns:
+            long_holds.append((start, end))
     # A retried frame has spent most of its time with other members.
-    fresh = [frame for frame in frames if frame.attempt == 1] or frames
+    has_fresh = any(frame.attempt == 1 for frame in frames)
+    fresh = (frame for frame in frames if frame.attempt == 1 or not has_fresh)
     # A frame from before the reader's first request says nothing about the reader.
-    queued = sorted(max(f.taken_ns - max(f.published_ns, frames[0].asked_ns), 0) for f in fresh)
-    idle_ns = sum(frame.taken_ns - frame.asked_ns for frame in frames[1:])
+    first_ns = frames[0].asked_ns
+    queued = ranked(max(f.taken_ns - max(f.published_ns, first_ns), 0) for f in fresh)
+    idle_ns = sum(frame.taken_ns - frame.asked_ns for frame in itertools.islice(frames, 1, None))
     return ReaderTimes(
         end=reader,
         lane=frames[0].lane,
@@ -114,9 +138,9 @@ def _reader_times(
         idle_share=ratio(idle_ns, idle_ns + work_ns),
         queued_ns=sum(queued) / len(queued),
         queued_p99_ns=queued[len(queued) * 99 // 100],
-        work_ns=work_ns / len(turns) if turns else None,
+        work_ns=work_ns / len(lengths) if lengths else None,
         own_share=1 - ratio(elsewhere_ns, work_ns),
-        long_holds=[(start, end) for start, end in holds if end - start > _UNUSUAL_HOLD * usual_ns],
+        long_holds=long_holds,
     )
 
 
@@ -132,29 +156,14 @@ def _stuck_until(reader: ends.End[Taken], last_stall: ends.Period) -> int | None
 
 def _dropped_share(reader: ends.End[Taken]) -> float:
     """From the gaps in seq, where events lost from the profile cannot explain them."""
-    steps = [
-        after.seq - before.seq
-        for before, after in itertools.pairwise(
-            sorted(reader.events, key=attrgetter("epoch", "seq"))
-        )
-        if before.epoch == after.epoch and reader.is_whole(before.taken_ns, after.taken_ns)
-    ]
-    return ratio(sum(steps) - len(steps), sum(steps))
-
-
-def _waits(chunks: Sequence[Chunk]) -> _Waits:
-    waits: _Waits = defaultdict(list)
-    for chunk in chunks:
-        for written in chunk.published:
-            waits[chunk.pid, written.thread].append((written.asked_ns, written.drafted_ns))
-        for taken in chunk.taken:
-            waits[chunk.pid, taken.thread].append((taken.asked_ns, taken.taken_ns))
-    for of_thread in waits.values():
-        of_thread.sort()
-    return waits
-
-
-def _waited_within(waits: list[ends.Period], start_ns: int, end_ns: int) -> int:
-    """A wait that sticks out is another asyncio task's, and held up nothing."""
-    first, last = bisect.bisect_left(waits, (start_ns,)), bisect.bisect_left(waits, (end_ns,))
-    return sum(until - since for since, until in waits[first:last] if until <= end_ns)
+    origin_ns = reader.events[0].taken_ns
+    epochs = defaultdict[int, SortedTable](lambda: SortedTable(2))
+    for frame in reader.events:
+        epochs[frame.epoch].add((frame.seq, frame.taken_ns - origin_ns))
+    passed, read = 0.0, 0
+    for frames in epochs.values():
+        for (seq, ns), (next_seq, next_ns) in itertools.pairwise(frames):
+            if reader.is_whole(origin_ns + int(ns), origin_ns + int(next_ns)):
+                passed += next_seq - seq
+                read += 1
+    return ratio(passed - read, passed)

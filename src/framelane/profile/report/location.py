@@ -1,6 +1,7 @@
 """Where a thread's time went, in terms of the program's own code."""
 
 import re
+from typing import NamedTuple
 
 from framelane.profile.records import Function
 from framelane.profile.report.stacks import Call
@@ -12,7 +13,12 @@ _FRAMELANE = re.compile(f"/framelane/({_PACKAGES})/")
 _LIBRARY = re.compile(rf"^<frozen |/lib(64)?/python3[\d.t]*/|-packages/|{_FRAMELANE.pattern}")
 
 
-def locate_time(path: list[tuple[Function, Call]], whole_ns: float) -> str:
+class Location(NamedTuple):
+    text: str
+    named: list[Function]
+
+
+def locate_time(path: list[tuple[Function, Call]], whole_ns: float) -> Location:
     """Names the last of the program's functions on a main path, and the library's below it."""
     own = [place for place, (f, _) in enumerate(path) if not _LIBRARY.search(f.file)]
     below = path[own[-1] + 1 :] if own else path
@@ -25,8 +31,9 @@ def locate_time(path: list[tuple[Function, Call]], whole_ns: float) -> str:
     state = "running" if call.running_ns >= call.waiting_ns else "blocked"
     # A coroutine that awaits is on no stack.
     if state == "blocked" and any("/asyncio/" in function.file for function, _ in below):
-        return f"{share} of its time is spent awaiting"
+        return Location(f"{share} of its time is spent awaiting", [])
     if own and below:
-        caller = function_name(path[own[-1]][0])
-        return f"{share} of its time is in {caller}, {state} in {function_name(innermost)}"
-    return f"{share} of its time is in {function_name(innermost)}, {state}"
+        caller = path[own[-1]][0]
+        where = f"{function_name(caller)}, {state} in {function_name(innermost)}"
+        return Location(f"{share} of its time is in {where}", [caller, innermost])
+    return Location(f"{share} of its time is in {function_name(innermost)}, {state}", [innermost])

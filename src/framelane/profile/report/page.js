@@ -3,7 +3,9 @@
 const ROW_PX = 22;
 const NARROWEST = 0.001;
 const NARROWEST_LABELLED = 0.02;
-const HINT = "Click a box to zoom in, and one above it to zoom out.";
+const PROMINENT = 0.25;
+const THREAD_DEPTH = 2;
+const HINT = "Click a box to zoom in. Esc, or a box above it, zooms out.";
 
 const graph = document.getElementById("flames");
 if (graph) showFlames();
@@ -12,7 +14,8 @@ function showFlames() {
   const [search, samples, status] = ["search", "samples", "status"].map((id) =>
     document.getElementById(id),
   );
-  const root = tree(JSON.parse(graph.dataset.boxes));
+  const boxes = tree(JSON.parse(graph.dataset.boxes));
+  const root = boxes[0];
   const weight = (box) => box.running + (samples.value === "all" ? box.waiting : 0);
   const matches = (box) =>
     search.value && `${box.name} ${box.place}`.toLowerCase().includes(search.value.toLowerCase());
@@ -45,10 +48,12 @@ function showFlames() {
 
   function button(box, left, width) {
     const element = document.createElement("button");
+    element.box = box;
     element.textContent = box.name;
     element.classList.toggle("owner", !box.place);
     element.classList.toggle("above", box.depth < focus.depth);
     element.classList.toggle("match", Boolean(matches(box)));
+    element.classList.toggle("blamed", box.blamed);
     element.classList.toggle("narrow", width < NARROWEST_LABELLED);
     element.style.left = `${left * 100}%`;
     element.style.width = `${width * 100}%`;
@@ -84,7 +89,33 @@ function showFlames() {
     return shade + (weight(box) > 2 * box.running ? 185 : 12);
   }
 
+  // What the headline names must not hide among blocked samples, or among idle threads.
+  function showBlamed() {
+    const time = (box) => box.running + box.waiting;
+    const blamed = boxes.filter((box) => box.blamed);
+    if (blamed.some((box) => box.waiting > box.running)) samples.value = "all";
+    const [main] = blamed.sort((a, b) => time(b) - time(a));
+    if (!main || weight(main) >= PROMINENT * weight(root)) return;
+    for (focus = main; focus.depth > THREAD_DEPTH; focus = focus.parent) {
+      if (weight(main) < PROMINENT * weight(focus.parent)) break;
+    }
+  }
+
+  function zoomOut() {
+    const place = document.activeElement.box;
+    focus = root;
+    draw();
+    if (!place) return;
+    const same = [...graph.children].find((element) => element.box === place);
+    (same ?? graph.firstChild).focus({ preventScroll: true });
+  }
+
   if (!root.running) samples.value = "all";
+  showBlamed();
+  document.onkeydown = ({ key, target }) => {
+    const clearsSearch = target === search && search.value;
+    if (key === "Escape" && focus !== root && !clearsSearch) zoomOut();
+  };
   search.oninput = draw;
   samples.onchange = () => {
     focus = root;
@@ -96,9 +127,10 @@ function showFlames() {
 
 function tree(rows) {
   const path = [];
-  for (const [depth, name, place, running, waiting] of rows) {
-    path[depth] = { depth, name, place, running, waiting, parent: path[depth - 1], children: [] };
-    path[depth - 1]?.children.push(path[depth]);
-  }
-  return path[0];
+  return rows.map(([depth, name, place, running, waiting, blamed]) => {
+    const parent = path[depth - 1];
+    path[depth] = { depth, name, place, running, waiting, blamed, parent, children: [] };
+    parent?.children.push(path[depth]);
+    return path[depth];
+  });
 }

@@ -54,7 +54,7 @@ def _sections(chunks: Sequence[Chunk], report: Content, title: str) -> Iterator[
     )
     if report.latency_tables:
         yield _section("Latency", *_breakdowns(report), *map(_table, report.latency_tables))
-    if boxes := flames(chunks):
+    if boxes := flames(chunks, report.blame):
         yield _section("Python", *_flame_graph(boxes), *map(_table, report.python_tables))
     if report.gpu_tables:
         yield _section("GPU", *map(_table, report.gpu_tables))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from framelane.profile.records import Batch, Chunk, Function
 from framelane.profile.report import ends
+from framelane.profile.report.columns import SortedTable
 from framelane.profile.report.stacks import Call, call_tree
 from framelane.profile.report.words import process_name, ratio
 
@@ -73,14 +74,17 @@ def _server_times(server: ends.End[Batch]) -> ServerTimes:
         pairs = zip(batches, times_ns, strict=True)
         return sum(len(batch.sent_ns) * ns for batch, ns in pairs) / max(calls, 1)
 
-    queues = sorted((min(b.sent_ns, default=b.start_ns), b.start_ns) for b in batches)
-    span_ns = max(batch.replied_ns for batch in batches) - queues[0][0]
+    start_ns = min(min(b.sent_ns, default=b.start_ns) for b in batches)
+    queues = SortedTable(2)
+    for b in batches:
+        queues.add((min(b.sent_ns, default=b.start_ns) - start_ns, b.start_ns - start_ns))
+    span_ns = max(batch.replied_ns for batch in batches) - start_ns
     workers = len({batch.thread for batch in batches})
     return ServerTimes(
         end=server,
         name=batches[0].server,
         calls=calls,
-        start_ns=queues[0][0],
+        start_ns=start_ns,
         span_ns=span_ns,
         queue_ns=sum(b.start_ns - sent for b in batches for sent in b.sent_ns) / max(calls, 1),
         copy_in_ns=per_call(b.called_ns - b.start_ns for b in batches),
@@ -91,9 +95,9 @@ def _server_times(server: ends.End[Batch]) -> ServerTimes:
     )
 
 
-def _covered(periods: list[tuple[int, int]]) -> int:
-    """The length of the union of sorted periods."""
-    total, reached = 0, periods[0][0]
+def _covered(periods: SortedTable) -> float:
+    """The length of the union of periods, which begin at 0 or later."""
+    total, reached = 0.0, 0.0
     for start, end in periods:
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)

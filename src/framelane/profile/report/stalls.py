@@ -1,5 +1,6 @@
 """How long each reader made its writer wait."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,4 +72,4 @@ def _reader(readers: list[End[Taken]], lane: str, name: str, pid: int) -> End[Ta
 
 
 def _idle_ns(reader: End[Taken]) -> int:
-    return sum(frame.taken_ns - frame.asked_ns for frame in reader.events[1:])
+    return sum(f.taken_ns - f.asked_ns for f in itertools.islice(reader.events, 1, None))

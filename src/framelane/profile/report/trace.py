@@ -4,12 +4,14 @@ Times count from the profile's first moment and epochs are text, since JavaScrip
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from framelane.profile.records import Batch, Chunk, Published, Taken
 from framelane.profile.report import ends
+from framelane.profile.report.columns import SortedTable
 
 _FIRST_TID = 1 << 23  # Above every id that Linux gives a thread.
 # Viewers round microseconds to nanoseconds, which must not make neighbours overlap.
@@ -60,13 +62,15 @@ class _Timeline:
         self.track_names: list[Event] = []
         self._origin_ns = min(map(_first_moment, chunks), default=0)
         self._threads = {(c.pid, tid): name for c in chunks for tid, name in c.threads.items()}
-        self._releases: dict[tuple[int, str, str, int, int], list[int]] = {}
+        # By reader and epoch, rows of a seq and a time.
+        self._releases = defaultdict[tuple[int, str, str, int], SortedTable](lambda: SortedTable(2))
         for chunk in chunks:
             for r in chunk.released:
-                key = chunk.pid, r.lane, r.reader, r.epoch, r.seq
-                self._releases.setdefault(key, []).append(r.released_ns)
+                releases = self._releases[chunk.pid, r.lane, r.reader, r.epoch]
+                releases.add((r.seq, r.released_ns - self._origin_ns))
         self._tracks: dict[tuple[int, int, str], list[_Track]] = {}
-        self._writes: dict[tuple[int, int], Event | None] = {}
+        # By epoch, rows of a seq and its slice's pid, tid and ts.
+        self._writes = defaultdict[int, SortedTable](lambda: SortedTable(4))
         self._arrow_ids = itertools.count(1)
 
     def write(self, writer: ends.End[Published]) -> Iterator[Event | None]:
@@ -76,7 +80,8 @@ class _Timeline:
             track = self._track(pid, frame.thread, job, frame.asked_ns, frame.published_ns)
             args = {"seq": frame.seq, "epoch": hex(frame.epoch)}
             write = self._slice(track, "write", frame.drafted_ns, frame.published_ns, args)
-            self._writes[frame.epoch, frame.seq] = write
+            if write:
+                self._writes[frame.epoch].add((frame.seq, write.pid, write.tid, write.ts))
             yield self._slice(track, "wait for a slot", frame.asked_ns, frame.drafted_ns)
             yield write
 
@@ -88,16 +93,19 @@ class _Timeline:
             if frame.share:
                 args |= {"share": frame.share, "attempt": frame.attempt}
             # A frame that is tried again may be released more than once.
-            releases = self._releases.get((pid, lane, name, frame.epoch, frame.seq), ())
-            if released_ns := min((ns for ns in releases if ns >= frame.taken_ns), default=0):
-                args["released_after_us"] = (released_ns - frame.taken_ns) / 1000
+            releases = self._releases[pid, lane, name, frame.epoch]
+            for _, released_ns in releases.between(frame.seq, frame.seq + 1):
+                if (after_ns := released_ns - (frame.taken_ns - self._origin_ns)) >= 0:
+                    args["released_after_us"] = after_ns / 1000
+                    break
             # With no known end there is still a sliver, for the arrow to point at.
             end_ns = max(done_ns or 0, frame.taken_ns + _SHORTEST_NS)
             track = self._track(pid, frame.thread, job, frame.asked_ns, end_ns)
             work = self._slice(track, "work" if done_ns else "taken", frame.taken_ns, end_ns, args)
             yield self._slice(track, "wait for a frame", frame.asked_ns, frame.taken_ns)
             yield work
-            yield from self._arrow(lane, self._writes.get((frame.epoch, frame.seq)), work)
+            for _, writer, tid, ts in self._writes[frame.epoch].between(frame.seq, frame.seq + 1):
+                yield from self._arrow(lane, Event("X", "write", int(writer), int(tid), ts), work)
 
     def serve(self, server: ends.End[Batch]) -> Iterator[Event | None]:
         pid, name = server.pid, server.events[0].server
