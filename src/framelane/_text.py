@@ -1,9 +1,12 @@
 """Text that several layers make alike."""
 
+import re
 import unicodedata
 
 # Controls, format marks that reorder text, bytes that were no UTF-8, and line breaks.
 _ESCAPED_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+# Many cameras take one as in rtsp://host/user=admin&password=x&channel=1.
+_PASSWORD_IN_PATH = re.compile(r"(?:(?<=password=)|(?<=passwd=)|(?<=pwd=))[^&\s]+", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -34,7 +37,7 @@ def without_secrets(text: str) -> str:
     place, _, query = rest.partition("?")
     if "@" in query:  # The question mark may be part of a password.
         place = "..."
-    return scheme + separator + place.rpartition("@")[2]
+    return scheme + separator + _PASSWORD_IN_PATH.sub("...", place.rpartition("@")[2])
 
 
 def storable(text: str) -> str:

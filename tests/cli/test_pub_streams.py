@@ -2,6 +2,7 @@ import http.server
 import io
 import itertools
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -266,3 +267,12 @@ def test_a_live_stream_without_stamps_is_timed_as_it_arrives(server, tmp_path):
     time.sleep(0.2)
     assert next(frames).seconds >= 0.2
     frames.close()
+
+
+def test_a_password_in_the_path_stays_out_of_messages(capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"rtsp://127.0.0.1:{unused.getsockname()[1]}/user=admin&password=hush&channel=1"
+        line = refusal(capsys, "pub", "cam", url)
+    assert "password=...&channel=1" in line
+    assert "hush" not in line
