@@ -1,9 +1,10 @@
-"""Clients that share one ResNet-50 on a GPU, each with one request in flight.
+"""Clients that share one ResNet-50 on a GPU.
 
 python -m benchmarks.serving
 """
 
 import argparse
+import collections
 import contextlib
 import functools
 import os
@@ -123,6 +124,20 @@ class FramelaneServer(Setup):
         return fl.Client("resnet").call
 
 
+class TwoInFlight(FramelaneServer):
+    """Each client sends its next call before it waits for the last, so a time is a period."""
+
+    def connect(self, number: int) -> Call:
+        client, futures = fl.Client("resnet"), collections.deque[Any]()
+
+        def call(image: NDArray[np.uint8]) -> Any:
+            while len(futures) < 2:
+                futures.append(client.submit(image))
+            return futures.popleft().result()
+
+        return call
+
+
 class OnDefaultStream(FramelaneServer):
     """Where the model was warmed up, and where every other set-up runs it."""
 
@@ -138,11 +153,17 @@ class PollingClients(OnDefaultStream):
 
 def measure(name: str, setup: Setup, seconds: float) -> None:
     idle_mib = gpu_memory_mib()
-    times, used_mib = time_calls(setup, seconds, lambda: gpu_memory_mib() - idle_mib)
+    times, (mib, servers) = time_calls(setup, seconds, lambda: (gpu_memory_mib(), fl.servers()))
     rate = len(times) * setup.images_per_call / seconds
     p50, p99 = np.percentile(times, [50, 99]) * 1e3
     count = setup.clients * setup.images_per_call
-    print(f"| {count} | {name} | {rate:,.0f} | {p50:.2f} | {p99:.2f} | {used_mib:,} |", flush=True)
+    parts = ""
+    for stats in servers:  # Where a batch's time goes. The rest is waiting for the clients.
+        batches = sum(stats.batch_sizes.values())
+        each = stats.calls / batches / rate, stats.compute_s / batches, stats.copy_s / batches
+        parts = ", ".join(f"{1e6 * s:.0f}" for s in each)
+    cells = count, name, f"{rate:,.0f}", f"{p50:.2f}", f"{p99:.2f}", f"{mib - idle_mib:,}", parts
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:
@@ -154,7 +175,8 @@ def main() -> None:
 
     print(describe_machine(["numpy", "torch"]))
     print(
-        "\n| Clients | Set-up | Images/s | p50 ms | p99 ms | GPU MiB |\n|--:|---|--:|--:|--:|--:|"
+        "\n| Clients | Set-up | Images/s | p50 ms | p99 ms | GPU MiB "
+        "| A batch's us: all, computing, copying |\n|--:|---|--:|--:|--:|--:|--:|"
     )
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FRAMELANE_DIR"] = folder
@@ -162,6 +184,7 @@ def main() -> None:
             setups = {
                 "ceiling: one process": Ceiling,
                 "framelane": FramelaneServer,
+                "framelane, two calls in flight": TwoInFlight,
                 "framelane, on the default stream": OnDefaultStream,
             }
             if 1 < clients < len(os.sched_getaffinity(0)):

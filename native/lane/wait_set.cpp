@@ -174,9 +174,15 @@ Readers WaitSet::wait(Wait& wait) {
     const auto around_sleep = [&](bool is_before) {
       for (Reader::Watched& one : watched) is_before ? one.arm() : one.disarm();
     };
+    if (is_woken_ && is_woken_.exchange(false)) break;
     if (is_interrupted_ || !wait.until(waiter_, nullptr, any_news, around_sleep)) break;
   }
   return {};
+}
+
+void WaitSet::wake() {
+  is_woken_ = true;
+  waiter_.nudge();
 }
 
 void WaitSet::interrupt() {

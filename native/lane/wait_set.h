@@ -46,8 +46,9 @@ class WaitSet {
   void add(std::shared_ptr<Reader> reader);
   void remove(const Reader& reader);
 
-  // Empty when the time is up, and from interrupt() on.
+  // Empty when the time is up, once after wake(), and from interrupt() on.
   Readers wait(Wait& wait);
+  void wake();
   void interrupt();
   void close();
 
@@ -60,7 +61,7 @@ class WaitSet {
   Waiter waiter_{-1};
   SpinLock lock_;
   std::shared_ptr<const Readers> members_ = std::make_shared<const Readers>();
-  std::atomic<bool> is_interrupted_{false};
+  std::atomic<bool> is_interrupted_{false}, is_woken_{false};
 };
 
 }  // namespace framelane

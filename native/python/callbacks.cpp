@@ -84,19 +84,23 @@ void sample_with(nb::handle start, nb::handle stop) {
   static const auto& on_start = *new Callback(start);
   static const auto& on_stop = *new Callback(stop);
   const LinkLock link;
-  set_sampling(
-      {[](uint64_t id, Descriptor socket, const Sample& request) {
-         on_start.post([id, request, file = std::make_shared<Descriptor>(std::move(socket))] {
-           const bool has_interval = request.flags & Sample::kHasInterval;
-           return nb::make_tuple(id, std::move(*file),
-                                 has_interval ? nb::cast(request.interval_us) : nb::none(),
-                                 bool(request.flags & Sample::kWithGpu));
-         });
-       },
-       [](uint64_t id) { on_stop.post([id] { return nb::make_tuple(id); }); }});
+  set_sampling({[](uint64_t id, Descriptor socket, const Sample& request) {
+                  post_profiler(on_start, id, std::move(socket), request);
+                },
+                [](uint64_t id) { on_stop.post([id] { return nb::make_tuple(id); }); }});
 }
 
 }  // namespace
+
+void post_profiler(const Callback& callback, uint64_t id, Descriptor socket,
+                   const Sample& request) {
+  callback.post([id, request, file = std::make_shared<Descriptor>(std::move(socket))] {
+    const bool has_interval = request.flags & Sample::kHasInterval;
+    return nb::make_tuple(id, std::move(*file),
+                          has_interval ? nb::cast(request.interval_us) : nb::none(),
+                          bool(request.flags & Sample::kWithGpu));
+  });
+}
 
 void post_to_python(std::function<void()> job) {
   std::lock_guard lock(queue->mutex);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "protocol/messages.h"
 #include "python/support.h"
 
 namespace framelane {
@@ -32,5 +33,8 @@ class Callback {
  private:
   std::shared_ptr<PyObject> function_;
 };
+
+// Calls `callback` with the profiler's id, its socket, its interval and whether it wants the GPU.
+void post_profiler(const Callback& callback, uint64_t id, Descriptor socket, const Sample& request);
 
 }  // namespace framelane

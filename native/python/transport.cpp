@@ -64,6 +64,11 @@ void post_greeting(const Callback& callback, Channel channel, Received received)
   });
 }
 
+Sample sample_request(std::optional<double> interval_us, bool gpu) {
+  return {interval_us.value_or(0),
+          (interval_us ? Sample::kHasInterval : 0) | (gpu ? Sample::kWithGpu : 0)};
+}
+
 // Something of the link thread's that Python owns.
 template <class Part>
 struct Owned : Resident {
@@ -76,16 +81,21 @@ struct Owned : Resident {
   std::optional<Part> part;
 };
 
-auto open_acceptor(nb::handle address, Group group, nb::handle on_greeting) {
+auto open_acceptor(nb::handle address, Group group, nb::handle on_greeting,
+                   nb::handle on_profiler) {
   const Address place = as_address(address);
   const auto greet = [callback = Callback(on_greeting)](Channel& channel, Received& first) {
     if (first.as<Refusal>())
       throw Error(ErrorKind::kProtocol, "the peer sent a message out of turn");
     post_greeting(callback, std::move(channel), std::move(first));
   };
+  const auto pass_on = [callback = Callback(on_profiler)](const Profiler& profiler) {
+    Descriptor socket = Descriptor::duplicate(profiler.channel.fd());
+    post_profiler(callback, profiler.id, std::move(socket), profiler.request);
+  };
   const auto owned = std::make_shared<Owned<Acceptor>>();
   outlast_handover(python_caller(), [&] {
-    owned->part.emplace(place, group, Acceptor::Owner{greet, {}, {}});
+    owned->part.emplace(place, group, Acceptor::Owner{greet, {}, pass_on});
     add_resident(owned);
   });
   return owned;
@@ -149,9 +159,16 @@ void bind_channel(nb::module_& module) {
       .def(
           "ask_for_samples",
           [](const Channel& self, std::optional<double> interval_us, bool gpu, int socket) {
-            const uint64_t flags =
-                (interval_us ? Sample::kHasInterval : 0) | (gpu ? Sample::kWithGpu : 0);
-            return self.send(Sample{interval_us.value_or(0), flags}, {socket});
+            return self.send(sample_request(interval_us, gpu), {socket});
+          },
+          nb::arg().none(), nb::arg(), nb::arg())
+      .def(
+          "admit_profiler",
+          [](const Channel& self, std::optional<double> interval_us, bool gpu, Descriptor& socket) {
+            Received request{sample_request(interval_us, gpu), {}};
+            request.files.push_back(std::move(socket));
+            const LinkLock link;
+            admit_profiler(self, request);
           },
           nb::arg().none(), nb::arg(), nb::arg())
       .def("refuse",
@@ -172,7 +189,7 @@ void bind_channel(nb::module_& module) {
       .def("close", &Channel::close);
 
   nb::class_<Owned<Acceptor>>(module, "Acceptor")
-      .def_static("open", open_acceptor, nb::arg(), nb::arg().none(), nb::arg())
+      .def_static("open", open_acceptor, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("close", &Owned<Acceptor>::close);
 
   nb::class_<Owned<Connector>>(module, "Connector")

@@ -111,6 +111,7 @@ void bind_reader_set(nb::module_& module) {
             return owners;
           },
           nb::arg().none())
+      .def("wake", [](ReaderSet& self) { self.set.wake(); })
       .def("interrupt", [](ReaderSet& self) { self.set.interrupt(); })
       .def("close", [](ReaderSet& self) {
         self.set.close();

@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class Timeout(Error, TimeoutError):
-    """The time ran out. A lane lost nothing. A server may still run a call that was sent to it."""
+    """The time ran out. A lane lost nothing. A server may still finish a call that it has begun."""
 
 
 class EndOfStream(Error):
@@ -42,11 +42,16 @@ class ProtocolError(Error):
 
 
 class RemoteError(Error):
-    """The server's function failed on this call. `traceback` is the server's, as text."""
+    """The server's function failed on this call.
 
-    def __init__(self, message: str, traceback: str = "") -> None:
+    `type_name` is that of its exception, such as "ValueError", and `traceback` the server's text.
+    """
+
+    def __init__(self, message: str, traceback: str = "", type_name: str = "") -> None:
         super().__init__(f"{message}\n\n{traceback}".rstrip())
+        self._message = message
         self.traceback = traceback
+        self.type_name = type_name
 
 
 class ServerStopped(Error):

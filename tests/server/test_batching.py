@@ -251,10 +251,11 @@ MISFITS = {
     "no batch axis": lambda x: x.sum(),
     "a long list": lambda x: [*x, x[0]],
     "one short array": lambda x: {"good": x, "bad": x[1:]},
-    "a tuple": tuple,
-    "nothing": lambda x: None,
+    "a tuple of rows": tuple,
+    "rows by number": lambda x: dict(enumerate(x)),
+    "one text for all": lambda x: "text",
     "objects": lambda x: x.astype(object),
-    "a number as a name": lambda x: {1: x},
+    "a float as a key": lambda x: {0.5: x},
 }
 
 
@@ -268,7 +269,7 @@ def test_a_result_that_does_not_fit_its_batch_reaches_nobody(spawn):
         for name in MISFITS:
             futures = [client.submit(number(v), meta=name if v == 0 else "") for v in range(4)]
             assert isinstance(futures[0].exception(PATIENCE_S), fl.RemoteError), name
-            if name != "a number as a name":  # Found only as each reply is sent.
+            if name != "a float as a key":  # Found only as each reply is sent.
                 assert firsts_of(futures[1:]) == [1, 2, 3], name
 
 

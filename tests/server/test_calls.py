@@ -218,7 +218,7 @@ def test_bad_data_is_refused_by_the_client_and_takes_no_place(spawn):
     with fl.Client("model") as client:
         for _ in range(WINDOW + 1):
             with pytest.raises(TypeError):
-                client.call("text", timeout=PATIENCE_S)
+                client.call(object(), timeout=PATIENCE_S)
         with pytest.raises(TypeError, match="meta"):
             client.submit(number(1), meta=object())
         assert_doubles(client)

@@ -222,3 +222,48 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
         shared[:] = 0
         replies = call_in_turn([shared] * 3, lambda: np.add(shared, 1, out=shared))
         assert [reply["whole"][-1] for reply in replies] == [1, 2, 3]
+
+
+def serve_with_one_buffer(parent):
+    """Its launch is quick and its kernel slow, and every batch's result lies in one buffer."""
+    import cupy
+    from support.gpu import occupy
+
+    buffer, launched_early = cupy.zeros((2, 4), "int64"), []
+
+    def function(batch):
+        stream = cupy.cuda.get_current_stream()
+        launched_early.append(not stream.done)
+        occupy(stream, 20)
+        if len(batch) != 2:
+            return batch * 2
+        return cupy.multiply(batch, 2, out=buffer)
+
+    with fl.Server("model", function, device="cuda", arrays="cupy", max_batch=2) as server:
+        parent.send()
+        parent.receive()
+        return sum(launched_early), server.stats()
+
+
+def test_a_batch_is_launched_before_the_last_is_answered(spawn):
+    child = spawn(serve_with_one_buffer)
+    child.receive()
+    with fl.Client("model") as client:
+        futures = [client.submit(number(value)) for value in range(100)]
+        cancelled = [future.cancel() for future in futures[60::7]]
+        kept = [(value, future) for value, future in enumerate(futures) if not future.cancelled()]
+        assert firsts_of([future for _, future in kept]) == [2 * value for value, _ in kept]
+    child.send()
+    launched_early, stats = child.result()
+    assert launched_early > 20
+    assert (stats.calls, stats.cancelled) == (len(kept), sum(cancelled))
+
+
+def test_each_process_has_the_gpu():
+    from functions import slowly_double
+
+    options = {"device": "cuda", "arrays": "cupy", "max_batch": 4, "processes": 2}
+    with fl.Server("model", slowly_double, **options) as server, fl.Client("model") as client:
+        replies = client.map((number(value) for value in range(50)), timeout=60)
+        assert [reply[0] for reply in replies] == list(range(0, 100, 2))
+        assert server.stats().devices == ("cuda:0",)

@@ -93,7 +93,7 @@ def give_up_and_refill(parent):
                 call(array)
             array[...] = value + 1
             futures.append(client.submit(array))
-        array[...] = FAIL  # Which the four abandoned calls will find.
+        array[...] = FAIL  # Which the four abandoned calls would find.
         parent.send()
         assert firsts_of(futures) == [2, 4]
         array[...] = 5
@@ -111,7 +111,8 @@ def test_refilling_after_an_abandoned_call_changes_no_other_reply(spawn, max_bat
         server.open_gate()
         assert firsts_of([neighbour]) == [18]
         child.result()
-    assert server.stats().failures == 4
+    stats = server.stats()
+    assert (stats.failures, stats.expired + stats.cancelled) == (0, 4)
 
 
 GUEST = 61002

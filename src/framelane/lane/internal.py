@@ -19,9 +19,7 @@ from framelane.lane.frame import Contents, Draft, Frame
 from framelane.lane.meta import MAX_META_BYTES, decode_meta, encode_meta
 from framelane.lane.reader import Reader, reader_options
 from framelane.lane.values import (
-    Flattened,
     join_notes,
-    require_flat,
     scalars_in,
     split_notes,
     template_of,
@@ -47,6 +45,7 @@ __all__ = [
     "layout_of_frame",
     "lease_of",
     "loan_like",
+    "notes_of",
     "outline_of",
     "published_ns_of",
     "raw_arrays",
@@ -62,6 +61,7 @@ _MAX_SKIPPED = 1 << 62
 
 layout_of_frame: Callable[[Contents], Layout] = operator.attrgetter("_layout")
 lease_of: Callable[[Contents], _native.Lease] = Contents._held
+notes_of: Callable[[Frame], bytes | None] = operator.attrgetter("_encoded_meta")
 published_ns_of: Callable[[Frame], int] = operator.attrgetter("_published_ns")
 # Whether its timestamp is a time on this machine's monotonic clock, and not one that a user chose.
 has_default_timestamp: Callable[[Frame], bool] = operator.attrgetter("_is_monotonic")
@@ -176,10 +176,6 @@ class PrivateWriter(Writer):
     def close_at_once(self, failure: str | None = None) -> None:
         """Without waiting for the GPU."""
         self._core.close(failure)
-
-    def _flatten(self, value: Any) -> Flattened:
-        require_flat(value, "a call carries an array or a dict of arrays")
-        return Flattened(value)
 
 
 @_native.specialize

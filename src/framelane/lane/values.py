@@ -67,10 +67,7 @@ class Flattened:
 
     def _outline_of_container(self, value: Any, path: Path, prefix: str) -> Any:
         if len(path) >= MAX_DEPTH:
-            raise ValueError(
-                f"{spell_path(path)}: the value contains itself, or is nested more than "
-                f"{MAX_DEPTH} deep"
-            )
+            raise _too_deep(path)
         self._items += len(value)
         if self._items > MAX_META_BYTES:  # Each takes a byte at least.
             raise _too_large(f"{self._items} or more")
@@ -82,7 +79,7 @@ class Flattened:
             if is_dict and not (type(key) is str and key.isascii()):
                 key = _as_key(key, path)
             kind = type(item)
-            if kind is np.ndarray or (role := _role_of(kind, item)) == "array":
+            if kind is np.ndarray or (role := role_of(kind, item)) == "array":
                 outline[key] = "array", len(arrays)
                 arrays.append(item)
                 paths.append((*path, key))
@@ -96,22 +93,12 @@ class Flattened:
         return ["list" if isinstance(value, list) else "tuple", *outline.values()]
 
 
-def require_flat(value: Any, rule: str) -> None:
-    """For what takes only an array or a dict of them. `rule` says so."""
-    if isinstance(value, (list, tuple)):
-        raise TypeError(f"{rule}, not {type(value).__name__}")
-    for key, item in value.items():
-        if not isinstance(key, str):
-            raise TypeError(f"{spell_path((key,))}: arrays are named by strings here")
-        if _role_of(type(item), item) != "array":
-            raise TypeError(f"{spell_path((key,))}: {rule}, not {type(item).__name__}")
-
-
 def is_container(value: object) -> bool:
     return isinstance(value, (dict, list, tuple, Mapping))
 
 
-def _role_of(kind: type, item: object) -> str:
+def role_of(kind: type, item: object) -> str:
+    """What a part of a value is: "scalar", "container" or "array"."""
     if kind in _SCALARS:
         return "scalar"
     if isinstance(item, (int, float, complex, str)):
@@ -152,6 +139,12 @@ def _distinct(names: list[str]) -> list[str]:
             name += f"#{index}"
         taken[name] = None
     return list(taken)
+
+
+def _too_deep(path: Path) -> ValueError:
+    return ValueError(
+        f"{spell_path(path)}: the value contains itself, or is nested more than {MAX_DEPTH} deep"
+    )
 
 
 def _too_large(size: object) -> LimitExceeded:
@@ -237,6 +230,28 @@ def _checked(outline: Any, indices: Iterator[int], depth: int) -> Any:
 
 def _malformed(cause: str) -> ProtocolError:
     return ProtocolError(f"a frame has a malformed value: {cause}")
+
+
+def take_apart(value: Any) -> tuple[Any, list[Any], list[Path]]:
+    """Its template, and its arrays with their paths. Only a write checks keys and scalars."""
+    arrays: list[Any] = []
+    paths: list[Path] = []
+    return _template_for(value, (), arrays, paths), arrays, paths
+
+
+def _template_for(value: Any, path: Path, arrays: list[Any], paths: list[Path]) -> Any:
+    if (role := role_of(type(value), value)) == "scalar":
+        return value
+    if role == "array":
+        arrays.append(value)
+        paths.append(path)
+        return ArrayAt(len(arrays) - 1)
+    if len(path) >= MAX_DEPTH:
+        raise _too_deep(path)
+    if not isinstance(value, (list, tuple)):
+        return {k: _template_for(item, (*path, k), arrays, paths) for k, item in value.items()}
+    items = [_template_for(item, (*path, i), arrays, paths) for i, item in enumerate(value)]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def scalars_in(template: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

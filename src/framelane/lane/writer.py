@@ -195,9 +195,6 @@ class Writer(_native.WriterBase):
         layout = shape if isinstance(shape, Layout) else layout_for(shape, dtype)
         return self._fmvk.check(layout) if self._fmvk else layout
 
-    def _flatten(self, value: Any) -> Flattened:
-        return Flattened(value)
-
     def _write_any(
         self,
         data: Any,
@@ -221,7 +218,7 @@ class Writer(_native.WriterBase):
         elif isinstance(data, Contents):
             data = dict(data) if data._layout.is_dict else data._only_array()
         if type(data) is not np.ndarray and is_container(data):
-            flat = self._flatten(data)
+            flat = Flattened(data)
             notes, is_nested = join_notes(flat.outline, notes), flat.outline is not None
             # The native copy cannot say that a given timestamp is on our clock.
             if self.device == "cpu" and not is_monotonic:

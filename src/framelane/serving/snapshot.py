@@ -1,9 +1,9 @@
 """Copies of requests and replies that have to wait before they are sent."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from framelane.lane.frame import Frame
+from framelane.lane.values import build, take_apart
 from framelane.memory.layout import Path
 from framelane.memory.source import HostSource, describe_at
 from framelane.memory.transfer import on_host
@@ -13,9 +13,8 @@ def snapshot(data: Any) -> Any:
     """What `write` would send for `data`, safe from later changes to it."""
     if isinstance(data, Frame):
         return data
-    if isinstance(data, Mapping):
-        return {name: _host_copy((name,), array) for name, array in data.items()}
-    return _host_copy((), data)
+    template, arrays, paths = take_apart(data)
+    return build(template, lambda index: _host_copy(paths[index], arrays[index]))
 
 
 def _host_copy(path: Path, array: Any) -> HostSource:

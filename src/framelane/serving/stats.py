@@ -27,6 +27,16 @@ class ServerStats:
     """The time that workers spent on moving inputs and results, summed over batches."""
     compute_s: float
     """The time in the function and in its work on the device, summed over batches."""
+    expired: int = 0
+    """Calls that never ran, since their timeout passed in the queue."""
+    cancelled: int = 0
+    """Those that their client cancelled, or left behind."""
+    refused: int = 0
+    """Those beyond `max_queue`."""
+    processes: tuple[int, ...] = ()
+    """The pids of the worker processes that are ready."""
+    restarts: int = 0
+    """How many of them have died."""
 
 
 @dataclass(slots=True)

@@ -13,7 +13,6 @@ import multiprocessing.context
 import os
 import pickle
 import queue
-import signal
 import socket
 import threading
 import time
@@ -25,23 +24,13 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from framelane import _native
+from framelane._lifeline import describe_exit, socket_pair
 from framelane.errors import EndOfStream, PeerDied, Timeout
 from framelane.lane.internal import PrivateReader, ReaderSet
 from framelane.torch import placing, worker
 from framelane.torch.batches import QUEUE_LENGTH, Arrived, BatchReader
 
 _PATIENCE_S = 5  # With workers that were told to stop. torch has as much for each in turn.
-
-# A fork that kept these open would hide the trainer's death from the workers.
-_trainers_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_trainers_sockets() -> None:
-    for end in list(_trainers_sockets):
-        end.close()
-
-
-os.register_at_fork(after_in_child=_close_trainers_sockets)
 
 
 class LaneContext(multiprocessing.context.BaseContext):
@@ -152,9 +141,8 @@ class Worker:
     ) -> None:
         _native.allow_descriptors()
         self._trainer, self._number, self._results = os.getpid(), arguments["worker_id"], results
-        self._orders, orders = socket.socketpair()
-        self._parent, parent = socket.socketpair()
-        _trainers_sockets.update((self._orders, self._parent))
+        self._orders, orders = socket_pair()
+        self._parent, parent = socket_pair()
         channel, lane = _native.Channel.create_pair()
         self._theirs = worker.Sockets(orders, socket.socket(fileno=lane.detach()), parent)
         self._lane = PrivateReader(
@@ -178,7 +166,6 @@ class Worker:
         return getattr(object.__getattribute__(self, "_process"), name)
 
     def start(self) -> None:
-        self._orders.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         try:
             self._process.start()
         finally:
@@ -223,11 +210,7 @@ class Worker:
         who = f"DataLoader worker {self._number} (pid {self._process.pid})"
         if (status := self._process.exitcode) is None:
             raise RuntimeError(f"{who} has stopped unexpectedly")
-        if status >= 0:
-            raise RuntimeError(f"{who} exited unexpectedly with status {status}")
-        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-        advice = " The kernel does that when memory runs out." * (-status == signal.SIGKILL)
-        raise RuntimeError(f"{who} exited unexpectedly: it was killed by {name}.{advice}")
+        raise RuntimeError(f"{who} exited unexpectedly: it {describe_exit(status)}")
 
     def stop(self) -> None:
         """It finishes the batch that it has begun, and then ends."""

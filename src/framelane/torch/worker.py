@@ -1,12 +1,9 @@
 """A worker's process. It runs torch's own loop, over queues of ours."""
 
 import contextlib
-import fcntl
 import math
-import os
 import pickle
 import queue
-import select
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -19,6 +16,7 @@ from torch.utils.data._utils import collate
 from torch.utils.data._utils.worker import _IterableDatasetStopIteration
 
 from framelane import _native
+from framelane._lifeline import die_with, has_hung_up
 from framelane.errors import Error, Timeout
 from framelane.lane.address import Address
 from framelane.lane.internal import PrivateWriter
@@ -36,7 +34,7 @@ class Sockets(NamedTuple):
 
 
 def run(loop: Callable[..., None], arguments: dict[str, Any], sockets: Sockets) -> None:
-    _die_with(sockets.parent)
+    die_with(sockets.parent)
     if arguments["persistent_workers"]:  # They outlive a Ctrl-C that the trainer catches.
         signal.signal(signal.SIGINT, lambda *_: None)
     _native.allow_descriptors()
@@ -52,30 +50,14 @@ def run(loop: Callable[..., None], arguments: dict[str, Any], sockets: Sockets) 
         loop(**arguments, index_queue=queues, data_queue=queues, done_event=queues)
 
 
-def _die_with(parent: socket.socket) -> None:
-    """By a signal from the kernel, which also ends a call that holds the GIL."""
-    fcntl.fcntl(parent, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(parent, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(parent, fcntl.F_SETFL, os.O_ASYNC)
-    if _has_hung_up(parent):
-        os.kill(os.getpid(), signal.SIGKILL)
-    parent.detach()  # It stays armed through the interpreter's exit.
-
-
 def _has_reader(lane: PrivateWriter, orders: socket.socket) -> bool:
     """False if the trainer has stopped us already. Its reader may have come and gone unseen."""
     with contextlib.suppress(Error, KeyboardInterrupt):
-        while not _has_hung_up(orders):
+        while not has_hung_up(orders):
             with contextlib.suppress(Timeout):
                 lane.wait_for_readers(timeout=0.02)
                 return True
     return False
-
-
-def _has_hung_up(peer: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(peer, select.POLLRDHUP)
-    return bool(poll.poll(0))
 
 
 class _Queues:
@@ -123,7 +105,7 @@ class _Queues:
 
     def is_set(self) -> bool:
         """Whether the trainer has stopped its workers."""
-        return _has_hung_up(self._socket)
+        return has_hung_up(self._socket)
 
     def cancel_join_thread(self) -> None:
         """There is no thread."""

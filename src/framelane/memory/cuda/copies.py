@@ -129,11 +129,15 @@ _staging = threading.local()
 
 def staging_buffer(gpu: Gpu, size: int) -> Region:
     """Pinned host memory that is this thread's until its next call."""
-    buffer: Region | None = getattr(_staging, "buffer", None)
-    if buffer is None or buffer.size < size:
-        size = 1 << max(size - 1, 1 << 15).bit_length()
-        buffer = _staging.buffer = allocate_pinned(gpu.ordinal, size)
+    buffer = _staging.buffer = pinned_buffer(gpu, size, getattr(_staging, "buffer", None))
     return buffer
+
+
+def pinned_buffer(gpu: Gpu, size: int, old: Region | None) -> Region:
+    """`old`, if it is large enough."""
+    if old is not None and old.size >= size:
+        return old
+    return allocate_pinned(gpu.ordinal, 1 << max(size - 1, 1 << 15).bit_length())
 
 
 def fetch(gpu: Gpu, to: int, array: StridedArray, stream: int) -> None:

@@ -1,10 +1,13 @@
 """Client: calls a Server's function from another process."""
 
+import collections
 import contextlib
+import functools
 import gc
 import operator
 import os
 import weakref
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -14,6 +17,7 @@ from framelane.errors import LimitExceeded, Timeout
 from framelane.lane.address import parse_socket_address
 from framelane.lane.frame import Frame
 from framelane.lane.internal import check_timeout, encode_meta, reset_timestamp
+from framelane.serving.client.backlog import Backlog
 from framelane.serving.client.connection import ServerConnection
 from framelane.serving.client.pending_calls import Call
 from framelane.serving.client.state import ClientState
@@ -21,6 +25,7 @@ from framelane.serving.snapshot import snapshot
 from framelane.serving.wire import MAX_IN_FLIGHT
 
 _MAX_HELD = 512
+_PATIENCE_S = 0.05
 
 
 class Client:
@@ -59,6 +64,7 @@ class Client:
             raise ValueError(f"spin_us must be 0 or more, not {spin_us}")
         seconds = check_timeout(connect_timeout, "connect_timeout")
         state = self._state = ClientState(self._address, spin_us, reconnect=reconnect)
+        self._backlog = Backlog()
         weakref.finalize(self, state.close_unattended).atexit = False
         try:
             state.open()
@@ -68,15 +74,21 @@ class Client:
             self.close()
             raise
 
-    def call(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Any:
-        """Run the server's function on an array or a dict of arrays, and return its result.
+    @property
+    def connected(self) -> bool:
+        """Whether a server is there now."""
+        return self._state.connection is not None
 
-        The result is a private NumPy array, or a dict of them. `data` is copied, except for an
-        array inside a Memory, which a server of the same user reads in place during the call.
+    def call(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Any:
+        """Run the server's function on a value, and return its result, with private NumPy arrays.
+
+        A value is an array, a number, text or None, or dicts, lists and tuples of them. `data` is
+        copied, except for an array inside a Memory, which a server of the same user reads in place.
 
         Raises:
-            RemoteError: the function raised, or returned something that cannot be sent.
-            Timeout: no reply came in time. The call may still run, and its reply is dropped.
+            RemoteError: the function raised, returned what cannot be sent, or its process died.
+            Timeout: no reply came in time. If the call has not begun, it never will.
+            LimitExceeded: the server's queue is full.
             ServerStopped: the server stopped without running the call.
             PeerDied: the server died.
         """
@@ -84,7 +96,10 @@ class Client:
         return self._send(call, data, meta).calls.wait_for(call)
 
     def call_frame(self, data: Any, *, meta: Any = None, timeout: float | None = None) -> Frame:
-        """Like `call`, but the result is a Frame, with no copy. It counts toward `max_held`."""
+        """Like `call`, but the result is a Frame, with no copy. It counts toward `max_held`.
+
+        A result that is a lone number, text or None comes in a tuple.
+        """
         connection = self._state.connection
         if connection is not None and not self._has_room_for_frame(connection):
             raise LimitExceeded(
@@ -99,32 +114,60 @@ class Client:
     def submit(
         self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
     ) -> Future[Any]:
-        """Like `call`, but it returns a Future as soon as the request is sent.
+        """Like `call`, but it returns a Future. If that is cancelled, the call does not begin.
 
         `data` may be reused at once. With `copy=False` an array inside a Memory is not copied, and
-        must stay unchanged until the reply. It waits, within `timeout`, while there is no server or
-        128 calls are in flight.
+        must stay unchanged until the reply. It waits, within `timeout`, while a server has 128
+        calls of this client. While there is no server, the call is kept for one.
         """
-        future = self._new_future()
-        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
-        self._send(call, data, meta).calls.summon_receiver(call.deadline)
+        call, future = self._new_future_call(timeout, copy)
+        state, backlog = self._state, self._backlog
+        state.raise_if_ended()
+        # Earlier calls go first. A callback cannot wait for that, since they may wait for it.
+        while backlog and (connection := state.connection) and call.time_left() != 0:
+            if connection.calls.is_receiver() or backlog.is_sender():
+                break
+            backlog.wait_until_empty(_PATIENCE_S)
+        if not backlog and (connection := self._send_if_connected(call, data, meta)):
+            connection.calls.summon_receiver(call.deadline)
+        else:
+            backlog.add(call, *_kept(data, meta, copy), self._send_later)
         return future
+
+    def map(self, values: Iterable[Any], *, timeout: float | None = None) -> Iterator[Any]:
+        """The results for `values`, in order, with enough calls in flight for every worker.
+
+        `timeout` is for each call. An error ends it, and so cancels the calls that have not begun.
+        """
+        futures = collections.deque[Future[Any]]()
+        try:
+            for value in values:
+                futures.append(self.submit(value, timeout=timeout))
+                connection = self._state.connection
+                most = connection.calls_to_keep_busy if connection else 1
+                while futures and (len(futures) >= most or futures[0].done()):
+                    yield futures[0].result()
+                    futures.popleft()
+            while futures:
+                yield futures[0].result()
+                futures.popleft()
+        finally:
+            for future in futures:
+                future.cancel()
 
     async def acall(
         self, data: Any, *, meta: Any = None, timeout: float | None = None, copy: bool = True
     ) -> Any:
         """Like `submit`, for asyncio. It copies `data` before it first lets another task run.
 
-        When cancelled, the call may still run.
+        When cancelled, a call that has not begun never will.
         """
         import asyncio
 
-        future = self._new_future()
-        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
+        call, future = self._new_future_call(timeout, copy)
         sent = self._try_to_send(call, data, meta)
         if isinstance(sent, Future):  # Other tasks may reuse the arguments while this one waits.
-            data = snapshot(data) if copy else data
-            meta = None if meta is None else msgspec.Raw(encode_meta(meta))
+            data, meta = _kept(data, meta, copy)
         while isinstance(sent, Future):
             change = asyncio.wrap_future(sent)
             try:
@@ -159,23 +202,44 @@ class Client:
             gc.collect(generation)
         return connection.calls.frames_held < self._max_held
 
-    def _new_future(self) -> Future[Any]:
+    def _new_future_call(self, timeout: float | None, copy: bool) -> tuple[Call, Future[Any]]:
         future: Future[Any] = Future()
-        future.add_done_callback(self._note_done)  # Which also keeps the client open for the call.
-        return future
+        call = Call(check_timeout(timeout), future, as_frame=False, copy=copy)
+        # This also keeps the client open for the call.
+        future.add_done_callback(functools.partial(self._note_done, weakref.ref(call)))
+        return call, future
 
-    def _note_done(self, future: Future[Any]) -> None:
-        if future.cancelled():  # Only this ends a concurrent.futures.wait for it.
+    def _note_done(self, reference: weakref.ref[Call], future: Future[Any]) -> None:
+        if future.cancelled():
+            if (call := reference()) is not None:
+                call.give_up()
+            # Only this ends a concurrent.futures.wait for it.
             future.set_running_or_notify_cancel()
 
     def _send(self, call: Call, data: Any, meta: Any) -> ServerConnection:
         while isinstance(sent := self._try_to_send(call, data, meta), Future):
-            if (connection := self._state.connection) is not None:
-                connection.calls.summon_receiver()
-                connection.calls.stand_in_until(sent.done, call)
-            with contextlib.suppress(TimeoutError):
-                sent.result(call.time_left())
+            self._wait_for_change(sent, call)
         return sent
+
+    def _send_if_connected(self, call: Call, data: Any, meta: Any) -> ServerConnection | None:
+        while isinstance(sent := self._try_to_send(call, data, meta), Future):
+            if self._state.connection is None:
+                return None
+            self._wait_for_change(sent, call)
+        return sent
+
+    def _send_later(self, call: Call, data: Any, meta: Any) -> Future[None] | None:
+        if isinstance(sent := self._try_to_send(call, data, meta), Future):
+            return sent
+        sent.calls.summon_receiver(call.deadline)
+        return None
+
+    def _wait_for_change(self, change: Future[None], call: Call) -> None:
+        if (connection := self._state.connection) is not None:
+            connection.calls.summon_receiver()
+            connection.calls.stand_in_until(change.done, call)
+        with contextlib.suppress(TimeoutError):
+            change.result(call.time_left())
 
     def _try_to_send(self, call: Call, data: Any, meta: Any) -> ServerConnection | Future[None]:
         """The connection that took the call, or what to wait for before trying again."""
@@ -193,3 +257,9 @@ class Client:
             )
             raise Timeout(f"could not call server {self._address} in {call.timeout:g} s: {cause}")
         return change
+
+
+def _kept(data: Any, meta: Any, copy: bool) -> tuple[Any, Any]:
+    """The arguments of a call that has to wait, safe from later changes to them."""
+    kept_meta = None if meta is None else msgspec.Raw(encode_meta(meta))
+    return snapshot(data) if copy else data, kept_meta

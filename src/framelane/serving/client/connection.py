@@ -1,9 +1,13 @@
 """A client's connection to one server: a socket, a lane for requests and a lane for replies."""
 
 import contextlib
+import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from framelane import _native
 from framelane._native import Channel, Descriptor
@@ -15,7 +19,16 @@ from framelane.serving import wire
 from framelane.serving.client.pending_calls import Call, PendingCalls
 from framelane.serving.client.sharing import Sharing
 from framelane.serving.control_thread import ControlThread
-from framelane.serving.wire import FLAG, MAX_IN_FLIGHT, Accepted, Message, Stopping, afresh
+from framelane.serving.wire import (
+    FLAG,
+    MAX_IN_FLIGHT,
+    WRAPPED,
+    Accepted,
+    Message,
+    Profile,
+    Stopping,
+    afresh,
+)
 
 
 class ServerConnection:
@@ -37,6 +50,9 @@ class ServerConnection:
         self.is_established = False
         self.ending: Exception | None = None  # Why it takes no more calls. Never raised itself.
         self.is_closed = False
+        self.calls_to_keep_busy = answer.calls_to_keep_busy
+        # A container may have a clock of its own. Then a call that expires is cancelled instead.
+        self._has_our_clock = 0 <= time.monotonic_ns() - answer.now_ns < 250_000_000
         self._control = control
         self._address = address
         self._channel = channel
@@ -72,13 +88,18 @@ class ServerConnection:
         try:
             # The end is checked once admitted, so that closing cannot miss the call.
             if self.calls.admit(call) and self.ending is None:
+                tag, left = call.tag, call.time_left()
+                if left is not None and self._has_our_clock:
+                    tag |= wire.timeout_bits(left)
+                if type(data) is not np.ndarray and wire.is_scalar(data):
+                    data, tag = (data,), tag | WRAPPED
                 copy = self._is_other_user if call.copy is None else call.copy
                 may_share = not copy and any_memory_in_use()
                 packed = self._sharing.pack(data, meta) if may_share else None
                 if packed is not None:
-                    data, meta, call.blocks = packed
-                tag = call.tag if packed is None else call.tag | FLAG
-                self._requests.write(data, meta=meta, timestamp_ns=tag, timeout=call.time_left())
+                    (data, meta, call.blocks), tag = packed, tag | FLAG
+                call.cancel = functools.partial(self._cancel, call.tag, call.deadline)
+                self._requests.write(data, meta=meta, timestamp_ns=tag, timeout=left)
                 sent = True
         except Closed:
             if self.ending is None:  # It is about `data`, then.
@@ -87,6 +108,15 @@ class ServerConnection:
             if not sent:
                 self.calls.withdraw(call)
         return sent
+
+    def _cancel(self, tag: int, deadline: float) -> None:
+        is_known = self._has_our_clock and time.monotonic() >= deadline
+        if not is_known and tag in self.calls.in_flight:
+            with contextlib.suppress(Error):  # Then it runs, and its reply is dropped.
+                self._requests.write({}, timestamp_ns=-tag, timeout=0)
+
+    def pass_on(self, profile: Profile, socket: Descriptor) -> None:
+        wire.send(self._channel, profile, [socket.fileno()])
 
     def close(self, ending: Exception) -> None:
         """Calls still in flight fail."""

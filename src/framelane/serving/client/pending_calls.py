@@ -12,10 +12,17 @@ from typing import Any
 
 import msgspec
 
-from framelane.errors import Error, ProtocolError, RemoteError, ServerStopped, Timeout
+from framelane.errors import (
+    Error,
+    LimitExceeded,
+    ProtocolError,
+    RemoteError,
+    ServerStopped,
+    Timeout,
+)
 from framelane.lane.frame import Frame
 from framelane.lane.internal import PrivateReader, encoded_meta_of, layout_of_frame
-from framelane.serving.wire import FLAG, MAX_IN_FLIGHT, Failure, afresh
+from framelane.serving.wire import FLAG, MAX_IN_FLIGHT, NUMBER, WRAPPED, Failure, afresh
 
 _LONGEST_SLEEP_S = 3600
 _LOST_SUMMONS_S = 0.5  # Ctrl-C may keep a thread from summoning the receiver.
@@ -26,8 +33,10 @@ class Call:
     """Its outcome, a result or an exception, goes to `future` if it has one, or else `mailbox`."""
 
     __slots__ = (
+        "__weakref__",
         "as_frame",
         "blocks",
+        "cancel",
         "copy",
         "deadline",
         "future",
@@ -48,10 +57,16 @@ class Call:
         self.mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.wanted = True
         self.tag = 0
+        self.cancel: Callable[[], None] | None = None  # Tells its server, once it has been sent.
         self.blocks: object = None  # Shared memory that must live until the reply.
 
     def time_left(self) -> float | None:
         return None if self.timeout == math.inf else max(self.deadline - time.monotonic(), 0)
+
+    def give_up(self) -> None:
+        cancel, self.cancel = self.cancel, None
+        if cancel is not None:
+            cancel()
 
     def deliver(self, outcome: Any) -> None:
         if self.future is None:
@@ -107,7 +122,9 @@ class PendingCalls:
         with self._admitting:
             if len(self.in_flight) >= MAX_IN_FLIGHT:
                 return False
-            call.tag = next(self._tags)
+            while (tag := next(self._tags) & NUMBER) in self.in_flight or tag == 0:
+                pass
+            call.tag = tag
             self.in_flight[call.tag] = call
         return True
 
@@ -130,6 +147,8 @@ class PendingCalls:
             call.wanted = False
             if self.in_flight or self._settled:
                 self.summon_receiver()
+                if call.tag in self.in_flight:
+                    call.give_up()
         if not isinstance(outcome, Exception):
             return outcome
         try:
@@ -137,9 +156,12 @@ class PendingCalls:
         finally:
             del outcome  # Or the traceback and this frame would keep each other.
 
+    def is_receiver(self) -> bool:
+        return threading.current_thread() is self._receiver
+
     def stand_in_until(self, is_done: Callable[[], bool], call: Call) -> None:
         """A future's callback that waits on the receiver thread must do that thread's work."""
-        if threading.current_thread() is self._receiver:
+        if self.is_receiver():
             while not is_done() and call.time_left() != 0:
                 self._take_turn(_STAND_IN_SLEEP_S)
 
@@ -230,13 +252,14 @@ class PendingCalls:
             if call.deadline <= now:
                 call.deliver(self.timed_out(call))
                 call.wanted = False  # Only now, or its future could get None as a result.
+                call.give_up()
 
     def _deliver(self) -> None:
         """Outside the lock, since a future's callback may make a call of its own."""
         if settled := self._settled.copy():
             self._on_vacancy()
         for call, outcome in settled.items():
-            call.blocks = None
+            call.blocks = call.cancel = None
             call.deliver(outcome)
             self._settled.pop(call, None)
 
@@ -252,7 +275,7 @@ class PendingCalls:
                 self._settled[stranded] = afresh(ending)
                 self.in_flight.pop(stranded.tag, None)
             return
-        if (call := self.in_flight.get(self._arrived[0].timestamp_ns & ~FLAG)) is not None:
+        if (call := self.in_flight.get(self._arrived[0].timestamp_ns & NUMBER)) is not None:
             try:
                 self._settled[call] = self._outcome(call, self._arrived[0]) if call.wanted else None
             except Exception as error:
@@ -262,16 +285,26 @@ class PendingCalls:
 
     def _outcome(self, call: Call, frame: Frame) -> Any:
         if frame.timestamp_ns & FLAG:
-            return self._failure(frame)
+            return self._failure(call, frame)
         if call.as_frame:
             return frame
-        return frame.array.copy() if layout_of_frame(frame).is_one_numpy_array else frame.copy()
+        if layout_of_frame(frame).is_one_numpy_array:
+            return frame.array.copy()
+        return frame.copy()[0] if frame.timestamp_ns & WRAPPED else frame.copy()
 
-    def _failure(self, frame: Frame) -> Error:
+    def _failure(self, call: Call, frame: Frame) -> Error:
         try:
             failure = msgspec.msgpack.decode(encoded_meta_of(frame) or b"", type=Failure)
         except (msgspec.DecodeError, UnicodeError):
             return ProtocolError(f"server {self._server} sent a malformed reply")
         if failure.error == "ServerStopped":
             return ServerStopped(f"server {self._server} stopped before it ran this call")
-        return RemoteError(f"on server {self._server}: {failure.message}", failure.traceback)
+        if failure.error == "Timeout":
+            return self.timed_out(call)
+        if failure.error == "LimitExceeded":
+            return LimitExceeded(
+                f"server {self._server} has {failure.message} calls waiting, which is its "
+                "max_queue. Call again later."
+            )
+        message = f"on server {self._server}: {failure.message}"
+        return RemoteError(message, failure.traceback, failure.type_name)

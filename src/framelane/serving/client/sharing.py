@@ -3,18 +3,18 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from framelane._native import Channel
 from framelane.lane.internal import Contents, encode_meta
+from framelane.lane.values import Flattened, is_container
 from framelane.memory.block import Block, block_holding
 from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.cuda.errors import check
-from framelane.memory.layout import ArraySpec, as_name, layout_of
-from framelane.memory.source import GpuSource, Source, describe_at
+from framelane.memory.layout import ArraySpec, layout_of
+from framelane.memory.source import GpuSource, Source, describe
 from framelane.serving import wire
 from framelane.serving.control_thread import ControlThread
 from framelane.serving.wire import MAX_SHARED_BLOCKS, DropBlock, Envelope, Reference, ShareBlock
@@ -37,17 +37,18 @@ class Sharing:
         """The arrays to copy, the envelope, and the blocks to keep. None if all must be copied."""
         if isinstance(data, Contents):
             return None
-        named = isinstance(data, Mapping)
-        items = [(as_name(k), v) for k, v in data.items()] if named else [(None, data)]
-        sources = [(name, describe_at((name,) if named else (), a, None)) for name, a in items]
-        specs = tuple(ArraySpec(name, s.element.name, s.shape) for name, s in sources)
-        layout_of(specs)  # Checks the limits.
-        found = [self._refer_to(source) for _, source in sources]
+        if is_container(data):
+            flat = Flattened(data)
+            (sources, layout), outline = flat.describe(None), flat.outline
+        else:
+            sources, outline = [only := describe(data, None)], None
+            layout = layout_of((ArraySpec(None, only.element.name, only.shape),))
+        found = [self._refer_to(source) for source in sources]
         if not any(found):
             return None
-        copied = {str(i): s for i, (_, s) in enumerate(sources) if found[i] is None}
+        copied = {str(i): source for i, source in enumerate(sources) if found[i] is None}
         references = tuple(pair[0] if pair else None for pair in found)
-        envelope = Envelope(specs, references, msgspec.Raw(encode_meta(meta)))
+        envelope = Envelope(layout.specs, references, msgspec.Raw(encode_meta(meta)), outline)
         return (
             copied,
             msgspec.Raw(msgspec.msgpack.encode(envelope)),

@@ -3,13 +3,25 @@
 import contextlib
 import functools
 import math
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from framelane._native import Channel, Descriptor, Lease, Region
 from framelane._text import storable
-from framelane.errors import Closed, EndOfStream, Error, PeerDied, ProtocolError, Timeout
+from framelane.errors import (
+    AccessDenied,
+    Closed,
+    EndOfStream,
+    Error,
+    LimitExceeded,
+    PeerDied,
+    ProtocolError,
+    Timeout,
+)
 from framelane.lane.address import Address
 from framelane.lane.internal import PrivateReader, PrivateWriter
 from framelane.memory.block import Block
@@ -21,15 +33,27 @@ from framelane.serving.wire import (
     FLAG,
     MAX_IN_FLIGHT,
     MAX_SHARED_BLOCKS,
+    NUMBER,
+    REQUEST_DEPTH,
+    WRAPPED,
     Accepted,
     DropBlock,
     Failure,
     Message,
+    Profile,
     ShareBlock,
     Stopping,
+    is_scalar,
 )
 
 _MAX_TEXT = 1 << 15
+
+
+def failure_for(error: BaseException) -> Failure:
+    summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_TEXT]
+    details = "".join(traceback.format_exception(error))[-_MAX_TEXT:]
+    texts = summary, details, type(error).__name__[:_MAX_TEXT]
+    return Failure("RemoteError", *map(storable, texts))
 
 
 class ClientConnection:
@@ -41,10 +65,16 @@ class ClientConnection:
         address: Address,
         channel: Channel,
         on_end: Callable[["ClientConnection"], None],
+        *,
+        batches: bool,
+        calls_to_keep_busy: int,
     ) -> None:
         self.is_gone = True  # Until it is whole.
         self.replied_ns = 0  # When it was last answered, if it has not called since.
         self.turnaround_ns = math.inf  # How soon after a reply it last called again.
+        self.has_cancelled = False  # Since the scheduler last looked.
+        self._unanswered: dict[int, Request] = {}
+        self._batches = batches
         self._control = control
         self._address = address
         self._channel = channel
@@ -63,16 +93,15 @@ class ClientConnection:
                     address,
                     requests,
                     self._post_review,
-                    depth=MAX_IN_FLIGHT,
+                    depth=REQUEST_DEPTH,
                     max_held=4 * MAX_IN_FLIGHT,
                 )
             )
             self._replies = on_failure.enter_context(
                 PrivateWriter(address, replies, self._post_review)
             )
-            if not wire.send(
-                channel, Accepted(), [their_requests.fileno(), their_replies.fileno()]
-            ):
+            answer = Accepted(time.monotonic_ns(), calls_to_keep_busy)
+            if not wire.send(channel, answer, [their_requests.fileno(), their_replies.fileno()]):
                 raise BlockingIOError
             on_failure.pop_all()
         self.is_gone = False
@@ -95,8 +124,16 @@ class ClientConnection:
     def take_requests(self) -> list[Request]:
         requests: list[Request] = []
         try:
-            while len(requests) < MAX_IN_FLIGHT and self.requests.is_ready():
-                requests.append(Request(self, self.requests.read(0)))
+            for _ in range(REQUEST_DEPTH):
+                if not self.requests.is_ready():
+                    break
+                if (frame := self.requests.read(0)).timestamp_ns < 0:
+                    self._cancel(-frame.timestamp_ns)
+                    continue
+                request = Request(self, frame)
+                if not (self._batches and request.layout.is_nested) or self._prepare(request):
+                    self._unanswered[request.tag] = request
+                    requests.append(request)
         except (Closed, EndOfStream, PeerDied):
             self.dismiss(None)
         except Timeout:
@@ -107,8 +144,24 @@ class ClientConnection:
             self.turnaround_ns, self.replied_ns = requests[0].sent_ns - self.replied_ns, 0
         return requests
 
+    def _cancel(self, tag: int) -> None:
+        if (request := self._unanswered.get(tag)) is not None:
+            request.is_cancelled = self.has_cancelled = True
+
+    def _prepare(self, request: Request) -> bool:
+        try:
+            request.prepare_for_batching()
+        except LimitExceeded as error:
+            error.args = (f"in a batch each number is an array, and {error}",)
+            self.fail(request.tag, error)
+            return False
+        return True
+
     def reply(self, tag: int, result: Any, failure: Failure | None = None) -> None:
         """Raises what `write` raises for a result that cannot be sent."""
+        self._unanswered.pop(tag & NUMBER, None)
+        if type(result) is not np.ndarray and is_scalar(result):
+            result, tag = (result,), tag | WRAPPED
         try:
             self._replies.write(result, meta=failure, timestamp_ns=tag, timeout=0)
         except Timeout:
@@ -117,16 +170,8 @@ class ClientConnection:
             if not self._replies.is_closed:
                 raise
 
-    def fail(self, tag: int, error: BaseException | None) -> None:
-        """None stands for a call that the server will not run, because it is stopping."""
-        if error is None:
-            failure = Failure("ServerStopped", "")
-        else:
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            details = "".join(traceback.format_exception(error))
-            failure = Failure(
-                "RemoteError", storable(summary[:_MAX_TEXT]), storable(details[-_MAX_TEXT:])
-            )
+    def fail(self, tag: int, error: BaseException | Failure) -> None:
+        failure = error if isinstance(error, Failure) else failure_for(error)
         try:
             self.reply(tag | FLAG, {}, failure)
         except Error as cause:  # Hanging up is the only answer left.
@@ -168,6 +213,7 @@ class ClientConnection:
         self.requests.close()
         self._control.hang_up(self._channel)
         self._blocks.clear()
+        self._unanswered.clear()
         self._regions = set()
 
     def _dismiss(self, cause: Error | None) -> None:
@@ -206,5 +252,8 @@ class ClientConnection:
                 self._blocks[message.id] = message, files[0]
             case DropBlock():
                 self._blocks.pop(message.id, None)
+            case Profile() if len(files) == 1:
+                with contextlib.suppress(AccessDenied):
+                    self._channel.admit_profiler(message.interval_us, message.gpu, files[0])
             case _:
                 raise ProtocolError("the client sent a message out of turn")

@@ -1,22 +1,25 @@
 """From what the function returned to one reply for each request."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framelane.memory.layout import ArraySpec, spell_path
+from framelane.lane.values import ArrayAt, build, take_apart
+from framelane.memory.layout import Path, spell_path
 from framelane.memory.source import HostSource
 
 _MAX_FORMS = 4096
+_ONE_ARRAY = ArrayAt(0)
 
 
 class ResultForm(NamedTuple):
-    """How a batch's result was arranged, for requests of one layout."""
+    """How a batch's result was arranged, for requests of one kind."""
 
-    specs: tuple[ArraySpec, ...]
-    is_list: bool
-    # The batch size, if each item of a list has it as its first axis, or an array as a later axis.
+    kind: object
+    lists: tuple[Path, ...]  # Where it has one with an item for each request.
+    lengths: tuple[int, ...]  # Of its tuples and dicts.
+    # The batch size, if a tuple is as long, or an array has it as a later axis, or each item of a
+    # list as its first.
     repeated_size: int | None
 
 
@@ -32,10 +35,10 @@ class CheckedForms:
 
     def needs_trial(self, form: ResultForm, batch_size: int) -> bool:
         # An array's first axis is the batch if it once was the only axis of that length.
-        plain = form if form.is_list else ResultForm(form.specs, False, None)
+        plain = form if form.lists else form._replace(repeated_size=None)
         if form in self._forms or plain in self._forms:
             return False
-        if form.repeated_size is not None or (form.is_list and batch_size > 1):
+        if form.repeated_size is not None or (form.lists and batch_size > 1):
             return True
         self.add(form)
         return False
@@ -46,79 +49,90 @@ class CheckedForms:
         self._forms.add(form)
 
 
-def form_of(specs: tuple[ArraySpec, ...], result: Any, replies: list[Any]) -> ResultForm:
-    """`replies` are what `replies_for` made of the result of a batch."""
-    size, is_list = len(replies), isinstance(result, list)
-    if is_list:
-        repeats = all(shape[:1] == (size,) for reply in replies for shape in _shapes(reply))
-    else:
-        repeats = size > 1 and any(size in shape for shape in _shapes(replies[0]))
-    return ResultForm(specs, is_list, size if repeats else None)
+class Result:
+    """What the function returned, taken apart. `size` is None on a server that does not batch.
 
+    In a batch's result, an array has a row for each request and a list an item. Dicts and tuples
+    only hold those together.
+    """
 
-def _shapes(reply: Any) -> list[tuple[int, ...]]:
-    return [array.shape for array in reply.values()] if isinstance(reply, dict) else [reply.shape]
+    def __init__(self, value: Any, size: int | None) -> None:
+        self._size = size
+        self._lists: list[Path] = []
+        self._lengths: list[int] = []
+        self._repeats = False
+        self._template: Any
+        parts: tuple[Any, list[Any], list[Path]]
+        parts = (_ONE_ARRAY, [value], [()]) if type(value) is np.ndarray else take_apart(value)
+        self._template, self.arrays, self.paths = parts
 
+    def divide(self, fetched: list[HostSource]) -> list[Any]:
+        """A reply for each request. `fetched` are `arrays` on the host, perhaps still unfilled."""
+        if self._size is None:
+            return [build(self._template, lambda index: _whole(fetched[index]))]
+        return self._divide(self._template, (), fetched, self._size)
 
-def arrays_in(result: Any, batch_size: int | None) -> list[Any]:
-    """Every array of the result, in order. `batch_size` is None on a server that does not batch."""
-    if batch_size is None or not isinstance(result, list):
-        return _arrays_of_one(result)
-    if len(result) != batch_size:
-        raise ValueError(
-            f"the function returned a list of {len(result)} for a batch of {batch_size}, but a "
-            "list must hold one result for each request. If it lists a model's outputs, return "
-            'them in a dict, as in {"boxes": boxes, "scores": scores}, or the only one by itself.'
-        )
-    return [array for one in result for array in _arrays_of_one(one)]
+    def form(self, kind: object) -> ResultForm:
+        """After `divide`."""
+        repeated_size = self._size if self._repeats else None
+        return ResultForm(kind, tuple(self._lists), tuple(self._lengths), repeated_size)
 
-
-def _arrays_of_one(result: Any) -> list[Any]:
-    if type(result) is np.ndarray:
-        return [result]
-    is_dict = isinstance(result, Mapping)
-    arrays = list(result.values()) if is_dict else [result]
-    for index, array in enumerate(arrays):
-        # A tuple of outputs would pass for a result per request whenever the lengths agreed.
-        if array is None or isinstance(array, tuple | list | str | Mapping):
-            place = f" at {spell_path((list(result)[index],))}" if is_dict else ""
+    def _divide(self, part: Any, path: Path, fetched: list[HostSource], size: int) -> list[Any]:
+        if type(part) is ArrayAt:
+            return self._rows(fetched[part.position], path, size)
+        if type(part) is list:
+            return self._items(part, path, fetched, size)
+        if part is None:
+            return [None] * size
+        if type(part) not in (dict, tuple):  # It may tell one client of another's request.
             raise TypeError(
-                "the function must return an array or a dict of arrays, or with max_batch a list "
-                f"of one for each request, but it gave {type(array).__name__}{place}. Several "
-                'outputs go in a dict, as in {"boxes": boxes, "scores": scores}.'
+                f"the function returned one {type(part).__name__}{_at(path)} for a whole batch. "
+                "Return a list, with one for each request."
             )
-    return [np.asarray(a) if isinstance(a, int | float | complex) else a for a in arrays]
+        keys = list(part if type(part) is dict else range(len(part)))
+        self._lengths.append(len(keys))
+        # `tuple(batch)` would otherwise give each client a column of everybody's rows.
+        self._repeats |= 1 < size == len(keys) and not isinstance(keys[0], str)
+        columns = [self._divide(part[key], (*path, key), fetched, size) for key in keys]
+        rows = [tuple([column[row] for column in columns]) for row in range(size)]
+        return [dict(zip(keys, row, strict=True)) for row in rows] if type(part) is dict else rows
 
-
-def replies_for(result: Any, fetched: list[HostSource], batch_size: int | None) -> list[Any]:
-    """`fetched` holds the result's arrays, on the host, in the order of `arrays_in`."""
-    is_one_array = type(result) is np.ndarray or not isinstance(result, (Mapping, list))
-    if batch_size is None:
-        return [_whole(fetched[0]) if is_one_array else _rebuild(result, map(_whole, fetched))]
-    if isinstance(result, list):
-        arrays = map(_whole, fetched)
-        return [_rebuild(one, arrays) for one in result]
-    for source in fetched:
-        if source.shape[:1] != (batch_size,):
+    def _rows(self, source: HostSource, path: Path, size: int) -> list[Any]:
+        if source.shape[:1] != (size,):
             raise ValueError(
-                f"the function returned an array of shape {source.shape} for a batch of "
-                f"{batch_size}. Its first axis must be the batch, without any padding rows."
+                f"the function returned an array of shape {source.shape}{_at(path)} for a batch of "
+                f"{size}. Its first axis must be the batch, without any padding rows."
             )
-    if is_one_array and fetched[0].element.numpy is not None and len(fetched[0].shape) > 1:
-        return list(fetched[0].array)
-    return [_rebuild(result, (_row(s, row) for s in fetched)) for row in range(batch_size)]
+        self._repeats |= size > 1 and size in source.shape[1:]
+        if source.element.numpy is not None and len(source.shape) > 1:
+            return list(source.array)
+        rows = [source.array[row, ...] for row in range(size)]
+        return [_whole(HostSource(source.element, row.shape, row)) for row in rows]
+
+    def _items(
+        self, items: list[Any], path: Path, fetched: list[HostSource], size: int
+    ) -> list[Any]:
+        if len(items) != size:
+            raise ValueError(
+                f"the function returned a list of {len(items)}{_at(path)} for a batch of {size}, "
+                "but a list must hold one result for each request. If it lists a model's outputs, "
+                'return them in a tuple, or in a dict, as in {"boxes": boxes, "scores": scores}.'
+            )
+        shapes = []
+
+        def array_at(index: int) -> Any:
+            shapes.append(fetched[index].shape)
+            return _whole(fetched[index])
+
+        replies: list[Any] = build(items, array_at)
+        self._lists.append(path)
+        self._repeats |= bool(shapes) and all(shape[:1] == (size,) for shape in shapes)
+        return replies
 
 
-def _rebuild(result: Any, arrays: Iterator[Any]) -> Any:
-    if type(result) is np.ndarray or not isinstance(result, Mapping):
-        return next(arrays)
-    return {name: next(arrays) for name in result}
+def _at(path: Path) -> str:
+    return f" at {spell_path(path)}" if path else ""
 
 
 def _whole(source: HostSource) -> Any:
     return source if source.element.numpy is None else source.array
-
-
-def _row(source: HostSource, row: int) -> Any:
-    array = source.array[row, ...]
-    return HostSource(source.element, array.shape, array) if source.element.numpy is None else array

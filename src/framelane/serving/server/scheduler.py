@@ -1,6 +1,7 @@
 """Which requests run next, and which run together."""
 
 import collections
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,8 +9,11 @@ from collections.abc import Callable
 from framelane.lane.internal import ReaderSet
 from framelane.serving.server.connection import ClientConnection
 from framelane.serving.server.request import Request, Sender
+from framelane.serving.wire import Failure
 
 _LONGEST_PATIENCE_NS = 10_000_000
+_GUARD_EVERY_S = 0.002
+STOPPED = Failure("ServerStopped")
 
 Anticipate = Callable[[list[Request]], None]  # Gets the likely start of a batch that is filling.
 
@@ -17,20 +21,36 @@ Anticipate = Callable[[list[Request]], None]  # Gets the likely start of a batch
 class Scheduler:
     """Idle workers take turns at it, so a request reaches its worker with no hand-over."""
 
-    def __init__(self, max_batch: int | None, max_wait_us: float | None) -> None:
+    def __init__(
+        self, max_batch: int | None, max_wait_us: float | None, max_queue: int | None
+    ) -> None:
         self.readers: ReaderSet[ClientConnection] = ReaderSet()
         self.is_stopping = False
-        self.queued = 0
+        self.max_queue = max_queue
+        self.expired = self.cancelled = self.refused = 0
+        self._queued = 0  # In `_queues`.
         self._limit = max_batch or 1
         self._max_wait_ns = None if max_wait_us is None else max_wait_us * 1000
         self._turn = threading.Lock()
+        self._nobody_reads = threading.Event()  # Only with `max_queue`.
         self._idle: set[object] = set()
         self._returning = collections.deque[tuple[Sender, int]](maxlen=min(self._limit, 1024))
         # In the order in which they are next served. No queue is empty.
         self._queues: dict[Sender, list[Request]] = {}
+        # These would probably expire while they ran, so they wait until nothing else does.
+        self._late: list[Request] = []
+        self._given_back = collections.deque[Request]()
+        self._sweep_by_ns = math.inf  # No request has an earlier deadline.
+        self._last_took_ns = self._run_ns = 0
+
+    @property
+    def queued(self) -> int:
+        return self._queued + len(self._late)
 
     def expect_again(self, batch: list[Request], took_ns: int) -> None:
         """Just before `batch` is answered. Waiting for its clients pays if they are quicker."""
+        # The lesser of two, so that one slow run, such as the first, misleads nobody.
+        self._run_ns, self._last_took_ns = min(took_ns, self._last_took_ns), took_ns
         if self._limit > 1 and self._max_wait_ns is None:
             now_ns, patience_ns = time.monotonic_ns(), min(took_ns, _LONGEST_PATIENCE_NS)
             for request in batch:
@@ -43,13 +63,20 @@ class Scheduler:
         self._idle.add(worker)
         with self._turn:
             self._idle.discard(worker)
-            self._collect(0 if self._queues else None)
-            while not self._queues and not self.is_stopping:
+            if self.max_queue is not None:
+                self._nobody_reads.clear()
+            self._collect(0 if self.queued or self._given_back else None)
+            while not self.is_stopping:
+                if self._queues and self._limit > 1:
+                    self._let_batch_fill(anticipate)
+                if self._queues and not self.is_stopping:
+                    batch = self._take() if self._limit > 1 else [self._take_one()]
+                    if self.max_queue is not None:
+                        self._refuse_excess(self.max_queue)
+                        self._nobody_reads.set()
+                    return batch
                 self._collect(None)
-            if self._limit == 1:
-                return [] if self.is_stopping else [self._take_one()]
-            self._let_batch_fill(anticipate)
-            return [] if self.is_stopping else self._take()
+            return []
 
     def full_batch(self) -> list[Request]:
         """One that a busy worker may prepare ahead. Empty if there is none, or a worker is idle."""
@@ -61,30 +88,127 @@ class Scheduler:
         finally:
             self._turn.release()
 
+    def has_requests(self) -> bool:
+        return bool(self._queues or self.readers.wait(0))
+
+    def are_all_wanted(self, batch: list[Request]) -> bool:
+        """For a batch that was prepared ahead. If not, it is to be given back."""
+        if self._turn.acquire(blocking=False):
+            try:
+                self._collect(0)
+            finally:
+                self._turn.release()
+        now_ns = time.monotonic_ns()
+        return not any(r.is_cancelled or r.deadline_ns <= now_ns for r in batch)
+
+    def give_back(self, batch: list[Request]) -> None:
+        """Requests that have not begun. They go first."""
+        self._given_back.extend(batch)
+        self.readers.wake()
+        if self.is_stopping:
+            self.stop()
+
+    def note_departure(self) -> None:
+        """A client has gone, so its requests need not run."""
+        self._sweep_by_ns = 0
+
+    def guard_queue(self) -> None:
+        """A thread's work, for `max_queue`: it reads requests while every worker is busy."""
+        assert self.max_queue is not None
+        self._nobody_reads.set()
+        while self._nobody_reads.wait() and not self.is_stopping:
+            time.sleep(_GUARD_EVERY_S)
+            if self._turn.acquire(blocking=False):
+                try:
+                    self._collect(0)
+                    self._refuse_excess(self.max_queue)
+                finally:
+                    self._turn.release()
+
     def stop(self) -> None:
         """Answers every request that no worker has taken."""
         self.is_stopping = True
         self.readers.interrupt()
         with self._turn:
             self._collect(0)
-            while self._queues:
-                client, requests = self._queues.popitem()
-                self.queued -= len(requests)
-                for request in requests:
-                    client.fail(request.tag, None)
+            for request in self._take_all():
+                request.client.fail(request.tag, STOPPED)
+            self._nobody_reads.set()
 
     def _collect(self, timeout: float | None) -> None:
         for client in self.readers.wait(timeout):
             if requests := client.take_requests():
                 self._queues.setdefault(client, []).extend(requests)
-                self.queued += len(requests)
+                self._queued += len(requests)
+                for request in requests:
+                    if request.deadline_ns < self._sweep_by_ns:
+                        self._sweep_by_ns = request.deadline_ns
+            if client.has_cancelled:
+                client.has_cancelled, self._sweep_by_ns = False, 0
+        while self._given_back:
+            request = self._given_back.pop()
+            queue = [request, *self._queues.pop(request.client, ())]
+            self._queues = {request.client: queue, **self._queues}
+            self._queued, self._sweep_by_ns = self._queued + 1, 0
+        if self._sweep_by_ns != math.inf:
+            now_ns = time.monotonic_ns()
+            if self._sweep_by_ns < (soon_ns := now_ns + 2 * self._run_ns) or self._late:
+                self._sweep(now_ns, soon_ns)
+
+    def _sweep(self, now_ns: int, soon_ns: int) -> None:
+        """Answers those that nobody waits for, and puts aside those that are due too soon.
+
+        In an overload the oldest request is always about to expire, and would run in vain.
+        """
+        self._sweep_by_ns, turns = math.inf, list(self._queues)
+        wanted = []
+        for request in self._take_all():
+            if request.deadline_ns <= now_ns:
+                self.expired += 1
+            elif request.is_cancelled or request.client.is_gone:
+                self.cancelled += 1
+            else:
+                wanted.append(request)
+                self._sweep_by_ns = min(self._sweep_by_ns, request.deadline_ns)
+                continue
+            request.client.fail(request.tag, Failure("Timeout"))
+        timely = [request for request in wanted if request.deadline_ns >= soon_ns]
+        self._late = [request for request in wanted if request.deadline_ns < soon_ns]
+        if not timely:  # Those with the most time left have the best chance.
+            self._late.sort(key=lambda request: request.deadline_ns)
+            timely, self._late = self._late[-self._limit :], self._late[: -self._limit]
+        queues: dict[Sender, list[Request]] = {client: [] for client in turns}
+        for request in timely:
+            queues.setdefault(request.client, []).append(request)
+        self._queues = {client: queue for client, queue in queues.items() if queue}
+        self._queued = len(timely)
+
+    def _take_all(self) -> list[Request]:
+        requests = [*self._late, *(r for queue in self._queues.values() for r in queue)]
+        self._queues, self._late, self._queued = {}, [], 0
+        return requests
+
+    def _refuse_excess(self, max_queue: int) -> None:
+        """The client with the most calls waiting loses its newest, so that it starves no other."""
+        for _ in range(self.queued - max_queue - len(self._idle) * self._limit):
+            if self._late:
+                request = self._late.pop()
+            else:
+                client, queue = max(
+                    self._queues.items(), key=lambda q: (len(q[1]), q[1][-1].sent_ns)
+                )
+                request = queue.pop()
+                self._queued -= 1
+                if not queue:
+                    del self._queues[client]
+            self.refused += 1
+            request.client.fail(request.tag, Failure("LimitExceeded", str(max_queue)))
 
     def _is_full(self) -> bool:
-        if self.queued < self._limit:
+        if self._queued < self._limit:
             return False
-        specs = self._next().layout.specs
-        alike = sum(r.layout.specs == specs for queue in self._queues.values() for r in queue)
-        return alike >= self._limit
+        kind = self._next().kind
+        return sum(r.kind == kind for q in self._queues.values() for r in q) >= self._limit
 
     def _next(self) -> Request:
         return next(iter(self._queues.values()))[0]
@@ -95,16 +219,16 @@ class Scheduler:
         Otherwise they would split into groups that run in turn, each paying for a whole batch.
         """
         start_ns = time.monotonic_ns()
-        while not self.is_stopping and not self._is_full():
+        while self._queues and not self.is_stopping and not self._is_full():
             if self._max_wait_ns is not None:
                 until_ns = min(self._next().sent_ns, start_ns) + self._max_wait_ns
             else:
                 until_ns = self._last_return_ns()
             if (left_ns := until_ns - time.monotonic_ns()) <= 0:
                 return
-            queued = self.queued
+            queued = self._queued
             self._collect(0)
-            if self.queued == queued:  # There is time to spare.
+            if self._queued == queued:  # There is time to spare.
                 anticipate([queue[0] for queue in self._queues.values()])
                 self._collect(left_ns / 1e9)
 
@@ -120,11 +244,9 @@ class Scheduler:
     def _take_one(self) -> Request:
         client = next(iter(self._queues))
         request, *rest = self._queues.pop(client)
-        if rest and not client.is_gone:
+        if rest:
             self._queues[client] = rest
-            self.queued -= 1
-        else:
-            self.queued -= 1 + len(rest)
+        self._queued -= 1
         return request
 
     def _take(self) -> list[Request]:
@@ -132,27 +254,25 @@ class Scheduler:
 
         Idle workers are left their share, which they run side by side with this one.
         """
-        specs, batch = self._next().layout.specs, list[Request]()
+        kind, batch = self._next().kind, list[Request]()
         candidates = collections.deque(self._queues)
-        share = min(self._limit, -(-self.queued // (1 + len(self._idle))))
-        if share == self.queued == len(candidates):  # The usual case: one from each, and all fit.
+        share = min(self._limit, -(-self._queued // (1 + len(self._idle))))
+        if share == self._queued == len(candidates):  # The usual case: one from each, and all fit.
             heads = [queue[0] for queue in self._queues.values()]
-            if all(request.layout.specs == specs for request in heads):
+            if all(request.kind == kind for request in heads):
                 self._queues.clear()
-                self.queued = 0
+                self._queued = 0
                 return heads
         while candidates and len(batch) < share:
             client = candidates.popleft()
             queue = self._queues[client]
             for position, request in enumerate(queue):
-                if request.layout.specs == specs:
+                if request.kind == kind:
                     batch.append(request)
                     del queue[position], self._queues[client]
-                    if queue and not client.is_gone:
+                    if queue:
                         self._queues[client] = queue
                         candidates.append(client)
-                    else:
-                        self.queued -= len(queue)
                     break
-        self.queued -= len(batch)
+        self._queued -= len(batch)
         return batch

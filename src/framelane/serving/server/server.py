@@ -13,10 +13,14 @@ from framelane._signals import StopHandler
 from framelane.errors import Closed
 from framelane.lane.address import parse_socket_address, resolve_group
 from framelane.serving.server.backends.choice import choose
+from framelane.serving.server.function import adapted, built
+from framelane.serving.server.processes import Recipe, pickle_function
+from framelane.serving.server.results import CheckedForms
 from framelane.serving.server.scheduler import Scheduler
 from framelane.serving.server.state import ServerState
 from framelane.serving.server.worker import Task
 from framelane.serving.stats import ServerStats
+from framelane.serving.wire import MAX_IN_FLIGHT
 
 _MAX_WORKERS = 1024
 
@@ -24,10 +28,15 @@ _MAX_WORKERS = 1024
 class Server:
     """Serves `fn` under `address`, on threads of its own, from now until it is closed.
 
-    `fn` gets an array, or a dict of arrays, on `device`, with its worker's stream current. It
-    returns an array or a dict. What it raises becomes a RemoteError in the client at fault.
+    `fn` gets the value that was sent, with its arrays on `device` and its worker's stream current.
+    It returns any value that a lane can carry. What it raises becomes a RemoteError in the client
+    at fault.
 
     Args:
+        processes: runs `fn` in so many processes, and replaces those that die. It must be
+            importable then.
+        setup: with `fn` None, builds it, in each process.
+        max_queue: how many calls may wait. Further ones fail at once with LimitExceeded.
         device: "cpu", "cuda[:N]" or "opencl[:N]", or a list, which the workers share out.
         arrays: the type that `fn` gets: "numpy", "torch", "cupy", "pyopencl" or "dlpack". By
             default torch on CUDA or for a torch module, pyopencl on OpenCL, and otherwise NumPy.
@@ -36,8 +45,9 @@ class Server:
             To check that, or after a failure, `fn` may be given a request again.
         max_wait_us: how long a request may wait for its batch to fill. None waits only for clients
             that were just answered and tend to call right back, so a lone client never waits.
-        workers: how many threads call `fn`, and at least one for each device. 0 means one for each
-            usable CPU. A result is copied after `fn` returns, so threads must not share its buffer.
+        workers: how many threads call `fn`, in each process, and at least one for each device. 0
+            means one for each usable CPU. A result is copied after `fn` returns, so threads must
+            not share its buffer.
         copy: whether inputs are private and writable. False allows read-only views of the client's
             memory.
         with_meta: whether `fn` also gets the call's meta, or with `max_batch` a list of them.
@@ -52,7 +62,7 @@ class Server:
     def __init__(
         self,
         address: str | os.PathLike[str],
-        fn: Callable[..., Any],
+        fn: Callable[..., Any] | None = None,
         *,
         device: str | Sequence[str] = "cpu",
         arrays: Literal["numpy", "torch", "cupy", "pyopencl", "dlpack"] | None = None,
@@ -63,30 +73,66 @@ class Server:
         with_meta: bool = False,
         group: str | int | None = None,
         stream: Any = None,
+        processes: int | None = None,
+        setup: Callable[[], Callable[..., Any]] | None = None,
+        max_queue: int | None = None,
     ) -> None:
         self._address, gid = parse_socket_address(address), resolve_group(group)
-        if not callable(fn):
-            raise TypeError(f"fn must be callable, and {type(fn).__name__} is not")
+        if setup is None:
+            built(fn, None)
+        elif fn is not None or not callable(setup):
+            raise TypeError("setup is a function that returns fn, which is then left out")
+        if processes is not None and not 1 <= operator.index(processes) <= _MAX_WORKERS:
+            raise ValueError(f"processes must be 1 to {_MAX_WORKERS}, or None, not {processes}")
+        if max_queue is not None and operator.index(max_queue) < 0:
+            raise ValueError(f"max_queue must be 0 or more, or None, not {max_queue}")
         if max_batch is not None and operator.index(max_batch) < 1:
             raise ValueError(f"max_batch must be 1 or more, or None, not {max_batch}")
         if max_wait_us is not None and (max_batch is None or not 0 <= max_wait_us <= 1e12):
             raise ValueError("max_wait_us must be 0 or more, and needs max_batch")
         if not 0 <= operator.index(workers) <= _MAX_WORKERS:
             raise ValueError(f"workers must be 0 to {_MAX_WORKERS}, not {workers}")
-        devices = list(device) if isinstance(device, list | tuple) else [device]
+        devices: list[Any] = list(device) if isinstance(device, list | tuple) else [device]
         if not devices:
             raise ValueError("device is an empty list")
-        if stream is not None and (workers != 1 or [str(d)[:4] for d in devices] != ["cuda"]):
-            raise ValueError("stream is for one worker on one CUDA device")
-        choices = choose(devices, arrays, fn, stream, copy=copy)
-        count = max(workers or len(os.sched_getaffinity(0)), len(choices))
+        is_one_gpu = [str(d)[:4] for d in devices] == ["cuda"]
+        if stream is not None and (workers != 1 or processes or not is_one_gpu):
+            raise ValueError("stream is for one worker of this process, on one CUDA device")
+        cpus = len(os.sched_getaffinity(0))
+        if processes is None:
+            function = built(fn, setup)
+            choices = choose(devices, arrays, function, stream, copy=copy)
+            function = function if with_meta else adapted(function)
+            task = Task(self._address.name, function, max_batch, with_meta)
+            count = max(workers or cpus, len(choices))
+            team = [(task, choices[n % len(choices)]) for n in range(count)]
+        else:
+            count, pickled = max(processes, len(devices)), pickle_function(fn, setup)
+            threads = min(workers or max(cpus // count, 1), MAX_IN_FLIGHT)
+            options = arrays, threads, copy, with_meta
+            recipes = [
+                Recipe(self._address, pickled, devices[n % len(devices)], *options)
+                for n in range(count)
+            ]
 
-        scheduler = Scheduler(max_batch, max_wait_us)
-        self._state = ServerState(
-            self._address, Task(self._address.name, fn, max_batch, with_meta), scheduler
+        state = self._state = ServerState(
+            self._address, Scheduler(max_batch, max_wait_us, max_queue)
         )
         try:
-            self._state.open([choices[n % len(choices)] for n in range(count)], gid)
+            if processes is not None:
+                # Its workers only pass arrays on, so they need no copy of them.
+                (host,), checked = choose(["cpu"], None, None, None, copy=False), CheckedForms()
+                shared = max_batch, with_meta, checked
+                team = [
+                    (
+                        Task(self._address.name, p.function_for(n), *shared, p.wait_until_usable),
+                        host,
+                    )
+                    for p in state.start_processes(recipes)
+                    for n in range(threads)
+                ]
+            state.start_workers(team)
+            state.listen(gid)
         except BaseException:
             self.close()
             raise

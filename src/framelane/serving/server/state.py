@@ -5,6 +5,8 @@ import collections
 import os
 import queue
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -15,6 +17,7 @@ from framelane.serving import wire
 from framelane.serving.control_thread import endpoints, get_control_thread, log
 from framelane.serving.server.backends.choice import Choice
 from framelane.serving.server.connection import ClientConnection
+from framelane.serving.server.processes import Recipe, WorkerProcess
 from framelane.serving.server.scheduler import Scheduler
 from framelane.serving.server.worker import Task, Worker
 from framelane.serving.stats import ServerStats, Tally
@@ -24,49 +27,59 @@ _PATIENCE_AT_EXIT_S = 5
 
 
 class ServerState:
-    def __init__(self, address: Address, task: Task, scheduler: Scheduler) -> None:
+    def __init__(self, address: Address, scheduler: Scheduler) -> None:
         self.address = address
         self.control = get_control_thread()
         self.failure: BaseException | None = None  # What stopped it, if not a request to.
         # Gets an item once it is stopping. Unlike an Event, it is safe in a signal handler.
         self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._task = task
         self._scheduler = scheduler
         self._acceptor: Acceptor | None = None
         self._clients: set[ClientConnection] = set()
         self._threads: list[threading.Thread] = []
+        self._processes: list[WorkerProcess] = []
         self._working = 0
         self._is_shut = False  # To newcomers.
+        self._ends_with_client = False
         self._shortage: str | None = None  # The last that was logged.
         self._tallies: list[Tally] = []
         self._devices: tuple[str, ...] = ()
-
-    def open(self, choices: list[Choice], group: int | None) -> None:
-        """Starts a worker for each choice, and takes the address only once all of them run."""
-        self._devices = tuple(dict.fromkeys(choice.device for choice in choices))
+        self._max_batch: int | None = None
         self.control.call(lambda: self.control.endpoints.add(self))
+
+    def start_processes(self, recipes: list[Recipe]) -> list[WorkerProcess]:
+        """Side by side. It returns once all of them serve."""
+        for recipe in recipes:
+            self._processes.append(WorkerProcess(self.control, recipe))
+            self._processes[-1].start()
+        for process in self._processes:
+            process.wait_for_start()
+        return self._processes
+
+    def start_workers(self, workers: list[tuple[Task, Choice]]) -> None:
+        """It returns once all of them run."""
+        names = [p.device for p in self._processes] or [choice.device for _, choice in workers]
+        self._devices, self._max_batch = tuple(dict.fromkeys(names)), workers[0][0].max_batch
         started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        for number, choice in enumerate(choices):
+        for number, (task, choice) in enumerate(workers):
             self._tallies.append(Tally())
-            thread = threading.Thread(
-                target=self._work,
-                args=(choice, self._tallies[-1], started),
-                name=f"framelane-worker-{number}",
-                daemon=True,
-            )
-            try:
-                thread.start()
-            except RuntimeError as error:
-                raise LimitExceeded(
-                    f"worker {number + 1} of {len(choices)} could not start ({error}). "
-                    "Use fewer, or check ulimit -u and ulimit -v."
-                ) from None
-            self._threads.append(thread)
+            arguments = task, choice, self._tallies[-1], len(workers) == 1, started
+            title = f"worker {number + 1} of {len(workers)}"
+            self._start_thread(f"worker-{number}", title, self._work, *arguments)
             if (failure := started.get()) is not None:
                 raise failure
+        if self._scheduler.max_queue is not None:
+            self._start_thread("queue", "the queue's thread", self._scheduler.guard_queue)
+
+    def listen(self, group: int | None) -> None:
         allow_descriptors()
-        acceptor = Acceptor.open(self.address, group, self._post_greeting)
+        acceptor = Acceptor.open(self.address, group, self._post_greeting, self._post_profiler)
         self.control.call(lambda: self._keep(acceptor))
+
+    def serve_only(self, channel: Channel) -> None:
+        """In place of `listen`. The alarm rings when that client has gone."""
+        self._ends_with_client = True
+        self.control.call(lambda: self._admit(channel))
 
     def close(self, timeout: float | None = None) -> None:
         """Returns once the running calls have finished, unless one of them is the caller."""
@@ -77,6 +90,8 @@ class ServerState:
             for thread in self._threads:
                 thread.join(timeout)
             self.control.call(self._shut)
+            for process in self._processes:
+                process.join()
 
     def abandon(self) -> None:
         self._shut()
@@ -100,10 +115,32 @@ class ServerState:
             queue_s=sum(t.queue_ns for t in tallies) / 1e9,
             copy_s=sum(t.copy_ns for t in tallies) / 1e9,
             compute_s=sum(t.compute_ns for t in tallies) / 1e9,
+            expired=self._scheduler.expired,
+            cancelled=self._scheduler.cancelled,
+            refused=self._scheduler.refused,
+            processes=tuple(pid for process in self._processes if (pid := process.pid)),
+            restarts=sum(process.restarts for process in self._processes),
         )
 
+    def _start_thread(
+        self, name: str, title: str, target: Callable[..., None], *arguments: object
+    ) -> None:
+        thread = threading.Thread(None, target, f"framelane-{name}", arguments, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise LimitExceeded(
+                f"{title} could not start ({error}). Use fewer, or check ulimit -u and ulimit -v."
+            ) from None
+        self._threads.append(thread)
+
     def _work(
-        self, choice: Choice, tally: Tally, started: queue.SimpleQueue[BaseException | None]
+        self,
+        task: Task,
+        choice: Choice,
+        tally: Tally,
+        is_alone: bool,
+        started: queue.SimpleQueue[BaseException | None],
     ) -> None:
         try:
             backend = choice.make_backend()
@@ -113,7 +150,7 @@ class ServerState:
         self.control.call(lambda: self._count_workers(+1))
         started.put(None)
         try:
-            Worker(self._task, self._scheduler, backend, tally).run()
+            Worker(task, self._scheduler, backend, tally, overlaps=is_alone).run()
         except BaseException as error:
             log.error("server %s stops: %s", self.address, str(error))
             self.failure = self.failure or error
@@ -125,9 +162,18 @@ class ServerState:
     def _post_greeting(self, channel: Channel, message: object, files: list[Descriptor]) -> None:
         self.control.post(lambda: self._greet(channel, message))
 
+    def _post_profiler(self, _: int, socket: Descriptor, *request: Any) -> None:
+        def pass_on() -> None:
+            for process in self._processes:
+                process.pass_on(wire.Profile(*request), socket)
+
+        self.control.post(pass_on)
+
     def _stop(self) -> None:
         self.control.call(self._stop_accepting)
         self._scheduler.stop()
+        for process in self._processes:
+            process.stop()
         self.alarm.put(None)
 
     # The rest is for the control thread only.
@@ -169,7 +215,17 @@ class ServerState:
         return channel.close()
 
     def _admit(self, channel: Channel) -> None:
-        client = ClientConnection(self.control, self.address, channel, self._forget)
+        running, max_queue = len(self._tallies) * (self._max_batch or 1), self._scheduler.max_queue
+        # Some more than can run, so that a slow call holds up no worker.
+        busy = 4 * running if max_queue is None else min(4 * running, max(max_queue, 1))
+        client = ClientConnection(
+            self.control,
+            self.address,
+            channel,
+            self._forget,
+            batches=self._max_batch is not None,
+            calls_to_keep_busy=min(busy, wire.MAX_IN_FLIGHT),
+        )
         self._clients.add(client)
         self._shortage = None
         try:
@@ -180,6 +236,9 @@ class ServerState:
     def _forget(self, client: ClientConnection) -> None:
         self._clients.discard(client)
         self._scheduler.readers.remove(client.requests)
+        self._scheduler.note_departure()
+        if self._ends_with_client:
+            self.alarm.put(None)
 
     def _stop_accepting(self) -> None:
         self._is_shut = True
@@ -195,6 +254,8 @@ class ServerState:
         for client in list(self._clients):
             client.close(failed=self.failure is not None)
         self._scheduler.readers.close()
+        for process in self._processes:
+            process.close()
 
 
 @atexit.register

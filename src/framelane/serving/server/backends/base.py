@@ -1,15 +1,20 @@
 """What a worker needs of a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from framelane.memory.source import HostSource
 from framelane.serving.server.request import Request
+from framelane.serving.server.results import Result
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # Waits for copies that were started, and returns what they made.
-# Makes replies of results on the host. It only takes views, so their content may arrive later.
-Divide = Callable[[list[HostSource]], list[Any]]
+
+
+class Fetch(NamedTuple):
+    replies: Pending[list[Any]]
+    wait_until_computed: Callable[[], object] = lambda: None
+    # Only where the result is divided already, and the function's next run cannot spoil it.
+    is_computing: Callable[[], bool] | None = None
 
 
 class Backend(Protocol):
@@ -28,11 +33,8 @@ class Backend(Protocol):
         the requests kept until then: before that, a copy may still use the memory at either end.
         """
 
-    def fetch(self, arrays: list[Any], divide: Divide) -> Pending[list[Any]]:
-        """Start bringing results to the host, and wait until they have been computed.
-
-        It yields the replies, which are valid until the next `fetch`.
-        """
+    def fetch(self, result: Result) -> Fetch:
+        """Start bringing it to the host. The replies are valid until the next `fetch` but one."""
 
     def require_working(self) -> None:
         """After a failure. Raises DeviceError if nothing can run on this device any more."""

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from framelane.serving.server.backends.base import Backend
 from framelane.serving.server.backends.cuda import CudaBackend
 from framelane.serving.server.backends.host import HostBackend
 from framelane.serving.server.backends.opencl import OpenClBackend
+from framelane.serving.server.function import is_torch_module
 
 DEVICE_NAME = re.compile(r"cpu|(?P<kind>cuda|opencl)(?::(?P<ordinal>[0-9]{1,4}))?")
 
@@ -65,8 +65,7 @@ def _choose(
 ) -> Choice:
     gpu = resolve_device(device)
     if gpu is None:
-        torch = sys.modules.get("torch")
-        default = "torch" if torch and isinstance(function, torch.nn.Module) else "numpy"
+        default = "torch" if is_torch_module(function) else "numpy"
         library = _library(device, arrays or default, ("numpy", "torch", "dlpack"))
         return Choice("cpu", functools.partial(HostBackend, library, copy=copy))
     library = _library(device, arrays or "torch", ("torch", "cupy", "dlpack"))

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from framelane import _native
@@ -13,10 +14,11 @@ from framelane.memory.cuda.driver import Gpu, api
 from framelane.memory.cuda.errors import check
 from framelane.memory.cuda.streams import DEFAULT, Stream
 from framelane.memory.layout import ALIGNMENT, ArraySpec, layout_of, round_up
-from framelane.memory.source import GpuSource, HostSource, describe
+from framelane.memory.source import GpuSource, HostSource, describe_at
 from framelane.memory.view import View
-from framelane.serving.server.backends.base import Divide, Pending
+from framelane.serving.server.backends.base import Fetch, Pending
 from framelane.serving.server.request import Request
+from framelane.serving.server.results import Result
 
 _WORTH_PINNING = 32 << 10  # The driver carries anything smaller within the command itself.
 
@@ -31,6 +33,13 @@ class _Inputs(NamedTuple):
     lease: _native.Lease
     arrays: list[Any]
     first_rows: list[tuple[int, int]]  # The offset and size of each array's first request.
+
+
+@dataclass
+class _Download:
+    computed: Any
+    ended: Any
+    buffer: _native.Region | None = None
 
 
 class CudaBackend:
@@ -56,7 +65,10 @@ class CudaBackend:
             self._stream = cuda.CUstream(stream.handle)
             _given_streams.append(stream)
         untimed = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        self._uploaded, self._computed = (check(cuda.cuEventCreate(untimed)) for _ in range(2))
+        self._events = [check(cuda.cuEventCreate(untimed)) for _ in range(5)]
+        self._uploaded = self._events[0]
+        # Two, since a batch may be launched before the last is answered.
+        self._downloads = [_Download(*self._events[1:3]), _Download(*self._events[3:])]
         self._make_current(int(self._stream))
         _native.wait_for_context(gpu.context)  # The model's weights may still be on their way.
 
@@ -90,13 +102,16 @@ class CudaBackend:
 
         return uploaded
 
-    def fetch(self, arrays: list[Any], divide: Divide) -> Pending[list[Any]]:
-        cuda = self._cuda
-        check(cuda.cuEventRecord(self._computed, self._stream))
-        sources = [describe(array, int(self._stream)) for array in arrays]
+    def fetch(self, result: Result) -> Fetch:
+        cuda, handle = self._cuda, int(self._stream)
+        self._downloads.reverse()
+        download = self._downloads[0]
+        check(cuda.cuEventRecord(download.computed, self._stream))
+        parts = zip(result.paths, result.arrays, strict=True)
+        sources = [describe_at(*part, handle) for part in parts]
         sizes = [self._bytes_to_download(source) for source in sources]
-        staging = copies.staging_buffer(self._gpu, sum(sizes))
-        fetched, address = [], staging.address
+        staging = download.buffer = copies.pinned_buffer(self._gpu, sum(sizes), download.buffer)
+        fetched, address, is_in_order = [], staging.address, self._library is not None
         for source, size in zip(sources, sizes, strict=True):
             if size and isinstance(source, GpuSource):
                 copies.pack(self._gpu, address, source.array, source.stream.handle, to_host=True)
@@ -104,20 +119,30 @@ class CudaBackend:
                 array = _native.numpy_view(staging, address, storage, source.shape, (), False)
                 fetched.append(HostSource(source.element, source.shape, array))
                 address += size
+                is_in_order &= source.stream.handle == handle
             else:
                 fetched.append(transfer.on_host(source))
-        replies = divide(fetched)
+                is_in_order = False
+        check(cuda.cuEventRecord(download.ended, self._stream))
+        replies = result.divide(fetched)
         # The host is idle now, and the next batch will most likely be like the last.
         if self._spare is None and self._last_shape is not None:
             with contextlib.suppress(LimitExceeded):
                 self._spare = self._allocate(self._last_shape)
-        check(cuda.cuEventSynchronize(self._computed))
 
         def downloaded(being_read: object = sources) -> list[Any]:
-            check(cuda.cuStreamSynchronize(self._stream))
+            check(cuda.cuEventSynchronize(download.ended))
             return replies
 
-        return downloaded
+        def is_computing() -> bool:
+            return bool(
+                cuda.cuEventQuery(download.computed)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY
+            )
+
+        def wait() -> None:
+            check(cuda.cuEventSynchronize(download.computed))
+
+        return Fetch(downloaded, wait, is_computing if is_in_order else None)
 
     def require_working(self) -> None:
         (status,) = self._cuda.cuStreamSynchronize(self._stream)
@@ -131,8 +156,8 @@ class CudaBackend:
         """The stream stays, since arrays that the function kept are freed behind it."""
         self._cuda.cuStreamSynchronize(self._gpu.own_stream)
         self._spare, self._early = None, []
-        self._cuda.cuEventDestroy(self._uploaded)
-        self._cuda.cuEventDestroy(self._computed)
+        for event in self._events:
+            self._cuda.cuEventDestroy(event)
 
     def _allocate(self, shape: _BatchShape) -> _Inputs:
         specs, rows = shape

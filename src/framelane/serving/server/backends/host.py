@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane._native import require_headroom
 from framelane.memory.layout import ArraySpec, layout_of
-from framelane.memory.source import describe
+from framelane.memory.source import describe_at
 from framelane.memory.transfer import on_host
 from framelane.memory.view import View
-from framelane.serving.server.backends.base import Divide, Pending
+from framelane.serving.server.backends.base import Fetch, Pending
 from framelane.serving.server.request import Request
+from framelane.serving.server.results import Result
 
 _WORTH_CHECKING = 64 << 20
 
@@ -47,8 +48,9 @@ class HostBackend:
             arrays.append(array if is_plain else self._wrap(array, spec))
         return lambda: arrays
 
-    def fetch(self, arrays: list[Any], divide: Divide) -> Pending[list[Any]]:
-        return lambda: divide([on_host(describe(array, None)) for array in arrays])
+    def fetch(self, result: Result) -> Fetch:
+        parts = zip(result.paths, result.arrays, strict=True)
+        return Fetch(lambda: result.divide([on_host(describe_at(*part, None)) for part in parts]))
 
     def require_working(self) -> None:
         """No failure breaks the CPU."""

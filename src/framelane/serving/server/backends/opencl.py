@@ -10,10 +10,11 @@ from framelane.errors import DeviceError, LimitExceeded
 from framelane.memory.cuda.copies import StridedArray
 from framelane.memory.opencl.driver import api
 from framelane.memory.opencl.zones import Uploader
-from framelane.memory.source import describe
+from framelane.memory.source import describe_at
 from framelane.memory.transfer import on_host
-from framelane.serving.server.backends.base import Divide, Pending
+from framelane.serving.server.backends.base import Fetch, Pending
 from framelane.serving.server.request import Request
+from framelane.serving.server.results import Result
 
 
 class OpenClBackend:
@@ -45,15 +46,14 @@ class OpenClBackend:
 
         return uploaded
 
-    def fetch(self, arrays: list[Any], divide: Divide) -> Pending[list[Any]]:
-        self._queue.finish()
-
+    def fetch(self, result: Result) -> Fetch:
         def downloaded() -> list[Any]:
             ours = self._cl.array.Array
-            results = [self._download(a) if isinstance(a, ours) else a for a in arrays]
-            return divide([on_host(describe(result, None)) for result in results])
+            arrays = [self._download(a) if isinstance(a, ours) else a for a in result.arrays]
+            parts = zip(result.paths, arrays, strict=True)
+            return result.divide([on_host(describe_at(*part, None)) for part in parts])
 
-        return downloaded
+        return Fetch(downloaded, self._queue.finish)
 
     def require_working(self) -> None:
         try:

@@ -1,0 +1,47 @@
+"""Functions that a worker process can import."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+
+def act(order):
+    """Does what a dict says, and returns it with this process's pid."""
+    if "touch" in order:
+        Path(order["touch"]).write_text(str(os.getpid()))
+    while "until" in order and not Path(order["until"]).exists():
+        time.sleep(0.005)
+    if "signal" in order:
+        os.kill(os.getpid(), signal.Signals[order["signal"]])
+    if "raise" in order:
+        raise KeyError(order["raise"])
+    return order | {"pid": os.getpid()}
+
+
+def describe_batch(batch, metas):
+    if (batch["x"] < 0).any():
+        raise ValueError("negative")
+    names = [f"{name} {meta}" for name, meta in zip(batch["name"], metas, strict=True)]
+    return {"twice": batch["x"] * 2, "name": names, "size": [len(names)] * len(names)}
+
+
+def slowly_double(x):
+    time.sleep(0.002)
+    return x * 2
+
+
+def build_unless_broken():
+    """Notes each try, and fails while the file "broken" is in the lane folder."""
+    folder = Path(os.environ["FRAMELANE_DIR"])
+    with open(folder / "tries", "a") as tries:
+        print(time.monotonic(), file=tries)
+    if (folder / "broken").exists():
+        raise FileNotFoundError("no weights")
+    return act
+
+
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass

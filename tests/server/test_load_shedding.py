@@ -1,0 +1,170 @@
+"""Calls that nobody waits for do not run, and too many are refused."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import signal
+import threading
+import time
+
+import pytest
+from servers import PATIENCE_S
+from support.processes import eventually
+
+import framelane as fl
+
+
+class Gate:
+    """A function that records its calls, and holds the call "hold" until it is opened."""
+
+    def __init__(self):
+        self.seen, self.opened = [], threading.Event()
+
+    def __call__(self, value):
+        self.seen.append(value)
+        if "hold" in value:
+            self.opened.wait(PATIENCE_S)
+        return value
+
+    def hold(self, client):
+        future = client.submit("hold")
+        eventually(lambda: self.seen)
+        return future
+
+
+@contextlib.contextmanager
+def held(**options):
+    gate = Gate()
+    with fl.Server("m", gate, **options) as server, fl.Client("m") as client:
+        gate.hold(client)
+        try:
+            yield gate, server, client
+        finally:
+            gate.opened.set()
+
+
+@pytest.mark.parametrize("max_batch", [None, 4])
+def test_expired_and_cancelled_calls_never_start(max_batch):
+    async def cancel_a_task(client):
+        task = asyncio.create_task(client.acall("task"))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    with held(max_batch=max_batch) as (gate, server, client):
+        cancelled, expiring = client.submit("cancelled"), client.submit("expiring", timeout=0.01)
+        kept = client.submit("kept", timeout=PATIENCE_S)
+        assert cancelled.cancel()
+        asyncio.run(cancel_a_task(client))
+        with pytest.raises(fl.Timeout):
+            client.call("late", timeout=0.02)
+        assert isinstance(expiring.exception(PATIENCE_S), fl.Timeout)
+        time.sleep(0.01)  # The server rounds a deadline up.
+        gate.opened.set()
+        assert kept.result() == "kept"
+        stats = server.stats()
+        assert (stats.expired, stats.cancelled, stats.calls, stats.queued) == (2, 2, 2, 0)
+        assert gate.seen == (["hold", "kept"] if max_batch is None else [["hold"], ["kept"]])
+
+
+def test_an_interrupted_call_never_starts():
+    with held() as (gate, server, client):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            client.call("interrupted")
+        gate.opened.set()
+        assert client.call("next", timeout=PATIENCE_S) == "next"
+        assert (gate.seen, server.stats().cancelled) == (["hold", "next"], 1)
+
+
+def test_calls_beyond_max_queue_fail_while_the_worker_is_busy():
+    with held(max_queue=2) as (gate, server, client):
+        futures = [client.submit(f"call {n}") for n in range(5)]
+        for future in futures[2:]:
+            with pytest.raises(fl.LimitExceeded, match="2 calls waiting"):
+                future.result(PATIENCE_S)
+        assert (server.stats().refused, server.stats().queued) == (3, 2)
+        gate.opened.set()
+        assert [future.result(PATIENCE_S) for future in futures[:2]] == ["call 0", "call 1"]
+
+
+def test_with_no_queue_a_call_needs_an_idle_worker():
+    with held(max_queue=0) as (gate, _, client):
+        with pytest.raises(fl.LimitExceeded):
+            client.call("busy", timeout=PATIENCE_S)
+        gate.opened.set()
+        eventually(lambda: client.submit("idle").exception(PATIENCE_S) is None)
+
+
+def test_calls_in_turn_are_never_refused():
+    with fl.Server("m", lambda x: x, max_queue=0), fl.Client("m") as client:
+        assert [client.call(n, timeout=PATIENCE_S) for n in range(2000)] == list(range(2000))
+
+
+@pytest.mark.parametrize("max_queue", [None, 8])
+def test_a_greedy_client_starves_no_other(max_queue):
+    with held(max_queue=max_queue) as (gate, server, greedy), fl.Client("m") as modest:
+        flood = [greedy.submit("greedy") for _ in range(100)]
+        eventually(lambda: server.stats().queued == (max_queue or 100))
+        future = modest.submit("modest")
+        eventually(lambda: server.stats().refused == (93 if max_queue else 0))
+        gate.opened.set()
+        assert future.result(PATIENCE_S) == "modest"
+        concurrent.futures.wait(flood, PATIENCE_S)
+        assert gate.seen.index("modest") <= 2
+
+
+def test_a_call_that_could_not_finish_in_time_makes_way():
+    seen = []
+
+    def work(name):
+        seen.append(name)
+        time.sleep(0.3)
+
+    with fl.Server("m", work), fl.Client("m") as client:
+        futures = [client.submit("first"), client.submit("second")]
+        futures += [client.submit("hopeless", timeout=0.8), client.submit("patient")]
+        concurrent.futures.wait(futures, PATIENCE_S)
+    assert seen == ["first", "second", "patient"]
+
+
+def test_submit_keeps_calls_while_there_is_no_server():
+    with fl.Client("m", wait=False, reconnect=True) as client:
+        for _ in range(2):
+            assert not client.connected
+            value = {"n": [0]}
+            futures = []
+            for value["n"][0] in range(300):
+                futures.append(client.submit(value))
+            expiring, cancelled = client.submit("x", timeout=0.01), client.submit("x")
+            assert isinstance(expiring.exception(PATIENCE_S), fl.Timeout)
+            assert cancelled.cancel()
+            with fl.Server("m", gate := Gate()):
+                eventually(lambda: client.connected)
+                futures.append(client.submit({"n": [300]}))
+                assert [f.result(PATIENCE_S) for f in futures] == [{"n": [n]} for n in range(301)]
+                assert gate.seen == [{"n": [n]} for n in range(301)]
+            eventually(lambda: not client.connected)
+        left = client.submit("x")
+    assert isinstance(left.exception(PATIENCE_S), fl.Closed)
+
+
+def test_map_keeps_every_worker_busy_and_the_order():
+    all_busy = threading.Barrier(3)
+
+    def work(n):
+        all_busy.wait(PATIENCE_S)
+        return n * n
+
+    with fl.Server("m", work, workers=3), fl.Client("m") as client:
+        assert list(client.map(range(300))) == [n * n for n in range(300)]
+
+
+def test_map_is_lazy_stays_within_max_queue_and_ends_at_an_error():
+    with fl.Server("m", lambda n: 6 // (50 - n), max_queue=2) as server, fl.Client("m") as client:
+        results = []
+        with pytest.raises(fl.RemoteError) as caught:
+            results.extend(client.map(range(1 << 40), timeout=PATIENCE_S))
+        assert (len(results), caught.value.type_name) == (50, "ZeroDivisionError")
+        assert server.stats().refused == 0
