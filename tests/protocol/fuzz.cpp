@@ -297,7 +297,8 @@ bool fuzz_outcomes() {
       sound.release_oldest();
     }
     store_release(page.page.cursor, seq);
-    page.log(seq, static_cast<Outcome>(below(3)));
+    constexpr Outcome kOutcomes[] = {Outcome::kDone, Outcome::kGivenBack, Outcome::kPassedOn};
+    page.log(seq, kOutcomes[below(3)]);
     if (below(8) == 0) scribble(&page.outcomes[seq - 1], 8);
     if (below(16) == 0) scribble(page.outcome_count);
     if (below(16) == 0) scribble_on(page.page);
