@@ -1,80 +1,177 @@
-"""How fast `framelane record` and `play` take 1080p RGB, and what compression would cost.
+"""How fast `framelane record` and `play` are, how lanes keep in step, and what memory it takes.
 
-Run it as: python -m benchmarks.recording VIDEO. Its files go to the current folder's disk.
+Run it as: python -m benchmarks.recording VIDEO [--baseline PYTHON], where PYTHON has release 0.1.0,
+which writes version 1 of the format. Its files go to the current folder's disk.
 """
 
 import argparse
+import contextlib
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import av
-import lz4.frame
 import numpy as np
-import zstandard
 
 import framelane as fl
 from benchmarks.harness import describe_machine
 
-COMMAND = (sys.executable, "-m", "framelane")
+# It runs under each release, whose lanes only its own processes can join.
+WRITE = """
+import itertools, subprocess, sys, time
+import numpy as np, framelane as fl
+arrays, count, command = np.load(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    with fl.Writer("cam") as writer:
+        writer.wait_for_readers(timeout=60)
+        start = time.perf_counter()
+        for index, array in zip(range(count), itertools.cycle(arrays)):
+            writer.write(array, meta={"pts": index / 30})
+    assert process.wait() == 0
+print(time.perf_counter() - start)
+"""
+RATES = {"cam": 30, "depth": 30, "imu": 400}
 
 
-def time_record(path: Path, pictures: list[np.ndarray], count: int) -> float:
+def command(*arguments: object, python: str = sys.executable) -> list[str]:
+    return [python, "-m", "framelane", *map(str, arguments)]
+
+
+def start(*arguments: object) -> subprocess.Popen:
+    return subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL)
+
+
+def time_record(python: str, arrays: Path, count: int, path: Path, *options: str) -> float:
     """Until the file is finished and synced."""
-    with subprocess.Popen([*COMMAND, "record", "cam", path], stderr=subprocess.DEVNULL) as process:
-        with fl.Writer("cam") as writer:
-            writer.wait_for_readers(timeout=60)
-            start = time.perf_counter()
-            for index, picture in zip(range(count), itertools.cycle(pictures)):
-                writer.write(picture, meta={"pts": index / 30})
-        assert process.wait() == 0
-    return time.perf_counter() - start
+    path.unlink(missing_ok=True)
+    record = command("record", "cam", path, *options, python=python)
+    return float(subprocess.check_output([python, "-c", WRITE, arrays, str(count), *record]))
 
 
 def time_play(path: Path, count: int) -> float:
-    arguments = ["play", path, "cam", "--speed", "0", "--wait-for-readers", "1"]
-    with (
-        subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL),
-        fl.Reader("cam") as reader,
-    ):
-        start = time.perf_counter()
+    with start("play", path, "--speed", 0, "--wait-for-readers", 1), fl.Reader("cam") as reader:
+        begin = time.perf_counter()
         assert sum(1 for _ in reader) == count
-        return time.perf_counter() - start
+        return time.perf_counter() - begin
+
+
+def peak_mb(process: subprocess.Popen) -> float:
+    """Of its private memory, looked at until it ends. Lanes and the page cache are not its own."""
+    peak = 0
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak = max(peak, int(status.partition("RssAnon:")[2].partition("kB")[0] or 0))
+        time.sleep(0.005)
+    assert process.returncode == 0
+    return peak / 1000
+
+
+def record_system(path: Path, picture: np.ndarray, seconds: float, *, paced: bool) -> float:
+    """Three lanes, whose timestamps are their times of publishing. Gives the recorder's memory."""
+    arrays = {"cam": picture, "depth": np.ones((480, 640), "uint16"), "imu": np.ones(6, "float32")}
+
+    def write(lane: str) -> None:
+        with fl.Writer(lane) as writer:
+            writer.wait_for_readers(timeout=60)
+            begin = time.monotonic()
+            for index in range(round(seconds * RATES[lane])):
+                time.sleep(max(begin + index / RATES[lane] - time.monotonic(), 0) * paced)
+                writer.write(arrays[lane])
+
+    with start("record", *RATES, path, "--overwrite") as recorder:
+        for lane in RATES:
+            threading.Thread(target=write, args=[lane]).start()
+        return peak_mb(recorder)
+
+
+def replay_errors_ms(path: Path) -> dict[str, np.ndarray]:
+    """For each frame of a camera: its offset from the nearest IMU frame, replayed less recorded."""
+    replayed: dict[str, list[int]] = {lane: [] for lane in RATES}
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(fl.Reader(lane, wait=False)) for lane in RATES]
+        stack.enter_context(start("play", path, "--restamp"))
+        while readers:
+            for reader in fl.wait(readers):
+                try:
+                    replayed[reader.address].append(reader.read().timestamp_ns)
+                except fl.EndOfStream:
+                    readers.remove(reader)
+    recorded = {}
+    for lane in RATES:
+        with fl.open_recording(path, lanes=[lane]) as recording:
+            recorded[lane] = np.array([frame.timestamp_ns for _, frame in recording])
+    shifts = {lane: np.array(replayed[lane]) - recorded[lane] for lane in RATES}
+    errors = {}
+    for lane in ("cam", "depth"):
+        nearest = np.abs(recorded["imu"] - recorded[lane][:, None]).argmin(1)
+        errors[f"{lane} to the nearest imu frame"] = shifts[lane] - shifts["imu"][nearest]
+    every = np.concatenate(list(shifts.values()))
+    errors["any frame to the common clock"] = every - np.median(every)
+    return {case: np.abs(error) / 1e6 for case, error in errors.items()}
+
+
+def compare_speeds(folder: Path, pictures: np.ndarray, options: argparse.Namespace) -> None:
+    print("\n| Case | Frames/s | MB/s | Size | Against version 1 |\n|---|--:|--:|--:|--:|")
+    arrays, mcap, small = folder / "arrays.npy", folder / "a.mcap", np.ones((1, 6), "float32")
+    cases = [
+        ("1080p to MCAP", pictures, options.frames, mcap),
+        ("1080p, `--compress lz4`", pictures, options.frames, mcap, "--compress", "lz4"),
+        ("1080p, `--compress zstd`", pictures, options.frames, mcap, "--compress", "zstd"),
+        ("1080p to MP4", pictures, options.frames, folder / "a.mp4"),
+        ("160x120 to MCAP", pictures[:, ::9, ::12], options.frames * 50, mcap),
+        ("6 floats to MCAP", small, options.frames * 200, mcap),
+    ]
+    for case, data, count, path, *flags in cases:
+        np.save(arrays, data)
+        has_peer = options.baseline and path == mcap and not flags
+        ours, ratios = [], []
+        for _ in range(options.rounds if has_peer else 1):
+            theirs = time_record(options.baseline, arrays, count, path) if has_peer else 0
+            ours.append(time_record(sys.executable, arrays, count, path, *flags))
+            ratios.append(theirs / ours[-1])
+        rate, nbytes = count / statistics.median(ours), data[0].nbytes
+        ratio = f"{statistics.median(ratios):.2f}x" if has_peer else ""
+        share = path.stat().st_size / count / nbytes
+        print(f"| {case} | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | {share:.1%} | {ratio} |")
+        if case == cases[0][0]:
+            rate = count / time_play(path, count)
+            print(f"| `play` of that, cached | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | | |")
+        path.unlink()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("video")
+    parser.add_argument("--baseline", metavar="PYTHON")
     parser.add_argument("--frames", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5)
     options = parser.parse_args()
     with av.open(options.video) as container:
         frames = itertools.islice(container.decode(video=0), 30)
-        pictures = [f.to_ndarray(format="rgb24", width=1920, height=1080).copy() for f in frames]
-    nbytes = pictures[0].nbytes
-
-    def row(case: str, count: int, seconds: float, stored: int) -> None:
-        rate = count / seconds
-        print(
-            f"| {case} | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | {stored / count / nbytes:.1%} |"
-        )
+        pictures = np.stack([f.to_ndarray(format="rgb24", width=1920, height=1080) for f in frames])
 
     print(describe_machine(["av", "mcap"]))
-    print("\n| Case | Frames/s | MB/s | Size |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory(dir=".") as folder, tempfile.TemporaryDirectory() as lanes:
         os.environ["FRAMELANE_DIR"] = lanes
-        mcap, mp4, count = Path(folder, "a.mcap"), Path(folder, "a.mp4"), options.frames
-        row("record, MCAP", count, time_record(mcap, pictures, count), mcap.stat().st_size)
-        row("play, from the page cache", count, time_play(mcap, count), mcap.stat().st_size)
-        row("record, MP4", count, time_record(mp4, pictures, count), mp4.stat().st_size)
-    codecs = {"LZ4": lz4.frame.compress, "Zstandard 1": zstandard.ZstdCompressor(1).compress}
-    for name, compress in codecs.items():
-        start = time.perf_counter()
-        stored = sum(len(compress(picture.data.cast("B"))) for picture in pictures)
-        row(f"{name} alone", len(pictures), time.perf_counter() - start, stored)
+        compare_speeds(Path(folder), pictures, options)
+
+        print("\n| Error of the replayed offset | Median, ms | 99th percentile |\n|---|--:|--:|")
+        record_system(path := Path(folder, "a.mcap"), pictures[0], options.seconds, paced=True)
+        for case, errors in replay_errors_ms(path).items():
+            print(f"| {case} | {np.median(errors):.2f} | {np.percentile(errors, 99):.2f} |")
+
+        print("\n| Length, s | `record`, peak MB | `play`, peak MB |\n|--:|--:|--:|")
+        for seconds in (options.seconds, 10 * options.seconds):
+            recording_mb = record_system(path, pictures[0, ::3, ::3], seconds, paced=False)
+            playing_mb = peak_mb(start("play", path, "--speed", 0))
+            print(f"| {seconds:g} | {recording_mb:.1f} | {playing_mb:.1f} |")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from framelane.memory.block import Memory
     from framelane.memory.discovery import DeviceInfo, devices
     from framelane.memory.view import View
+    from framelane.recording.opening import open_recording
     from framelane.serving.client.client import Client
     from framelane.serving.discovery import servers
     from framelane.serving.server.server import Server
@@ -73,6 +74,7 @@ __all__ = [
     "align",
     "devices",
     "lanes",
+    "open_recording",
     "profile",
     "servers",
     "wait",
@@ -98,6 +100,7 @@ _MODULES = {
     "align": "lane.align",
     "devices": "memory.discovery",
     "lanes": "lane.discovery",
+    "open_recording": "recording.opening",
     "servers": "serving.discovery",
     "wait": "lane.ready",
 }

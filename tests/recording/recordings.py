@@ -1,13 +1,14 @@
 """Real `record` and `play` commands, and a quicker way to the same files in this process."""
 
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 from support.commands import running
 from support.processes import DEADLINE_S
 
 import framelane as fl
-from framelane._output import OutputFile
+from framelane.recording.archive import Archive
 from framelane.recording.mcap_sink import McapSink
 from framelane.recording.mp4_sink import Mp4Sink
 from framelane.recording.recorder import Recorder
@@ -32,15 +33,32 @@ def recorded_by_command(path, *options, wrapper=()):
 
 
 @contextlib.contextmanager
-def recorded(path, *, overwrite=False, device="cpu"):
-    """Gives a writer whose frames are in `path` after the block."""
-    with OutputFile(path, overwrite=overwrite) as file, ThreadPoolExecutor() as pool:
-        sink = Mp4Sink(file) if path.suffix == ".mp4" else McapSink(file, "cam")
-        recorder = Recorder(file, sink, max_frames=None, seconds=None)
-        with fl.Writer("cam", device=device) as writer:
-            work = pool.submit(recorder.run, fl.Reader("cam", device="cpu"), lambda: None)
-            yield writer
+def recorded_lanes(path, *lanes, device="cpu", compression="", **options):
+    """Gives a writer for each lane, whose frames are in `path` after the block."""
+    sink = functools.partial(McapSink, compression=compression)
+    with (
+        Archive(path, Mp4Sink if path.suffix == ".mp4" else sink, **options) as archive,
+        ThreadPoolExecutor() as pool,
+    ):
+        recorder = Recorder(archive)
+        for lane in lanes:
+            recorder.join(lane)
+        with contextlib.ExitStack() as stack:
+            writers = [stack.enter_context(fl.Writer(lane, device=device)) for lane in lanes]
+            work = pool.submit(recorder.run)
+            yield writers
         work.result(DEADLINE_S)
+
+
+@contextlib.contextmanager
+def recorded(path, **options):
+    with recorded_lanes(path, "cam", **options) as (writer,):
+        yield writer
+
+
+def read(path, **options):
+    with fl.open_recording(path, **options) as recording:
+        return [frame for _, frame in recording]
 
 
 @contextlib.contextmanager

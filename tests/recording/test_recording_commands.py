@@ -7,13 +7,12 @@ import av
 import numpy as np
 import pytest
 from mcap.reader import make_reader
-from recordings import outcome, played, recorded, recorded_by_command
+from recordings import outcome, played, read, recorded, recorded_by_command
 from support.arrays import assert_same, pattern
 from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually, wait_to_be_killed
 
 import framelane as fl
-from framelane.recording.mcap_source import Recording
 
 
 def make_clip(path):
@@ -28,7 +27,8 @@ def make_clip(path):
 def log_times(path):
     """As the stock reader finds them through the index, which only a finished file has."""
     with path.open("rb") as file:
-        return [m.log_time for _, _, m in make_reader(file, validate_crcs=True).iter_messages()]
+        messages = make_reader(file, validate_crcs=True).iter_messages(["/cam"])
+        return [message.log_time for *_, message in messages]
 
 
 def test_a_clip_comes_through_pub_record_and_play_as_pyav_decodes_it(tmp_path):
@@ -153,11 +153,6 @@ def test_the_writers_death_finishes_the_file_and_is_reported(tmp_path, spawn):
     assert len(log_times(tmp_path / "a.mcap")) == 3
 
 
-def count_frames(path):
-    with Recording(path) as recording:
-        return sum(1 for _ in recording)
-
-
 def assert_plays_with_a_warning(path, expected):
     with played(path, "--speed", 0) as (reader, player):
         for frame, array in zip(reader, expected, strict=True):
@@ -172,7 +167,7 @@ def test_a_killed_recorder_has_saved_the_frames_of_an_idle_lane(tmp_path):
         for picture in pictures:
             writer.write(picture)
         eventually(lambda: path.exists() and path.stat().st_size > 5 * pictures[0].nbytes)
-        eventually(lambda: count_frames(path) == 5)
+        eventually(lambda: len(read(path)) == 5)
         recorder.kill()
     assert_plays_with_a_warning(path, pictures)
 

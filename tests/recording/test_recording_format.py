@@ -12,28 +12,24 @@ import pytest
 import zstandard
 from mcap.reader import NonSeekingReader, make_reader
 from mcap.writer import CompressionType, Writer
-from recordings import played, recorded
+from recordings import played, read, recorded, recorded_lanes
 from support.arrays import assert_holds, assert_same, nested_value, pattern
 
 import framelane as fl
 from framelane._output import OutputFile
 from framelane.memory.dtypes import BY_NAME
 from framelane.recording import RecordingError
-from framelane.recording.mcap_source import Recording
 
 # Written by the first release. It must open for ever, so never make it again.
 VERSION_1 = Path(__file__).with_name("version1.mcap")
 NESTED = Path(__file__).with_name("version1_nested.mcap")  # The first with "value". Keep it too.
+VERSION_2 = Path(__file__).with_name("version2.mcap")  # And this.
 MANUAL = Path(__file__).parents[2] / "docs" / "recording.md"
 
 
-def read(path):
-    with Recording(path) as recording:
-        return list(recording)
-
-
 def contents(path):
-    return [(f.time_ns, f.timestamp_ns, f.meta, f.layout.specs, f.arrays) for f in read(path)]
+    with fl.open_recording(path) as recording:
+        return [(f.time_ns, *f.contents) for f in recording.recorded_frames()]
 
 
 def write_with_stock_mcap(path, messages, *, profile="framelane", versions=("1",), **options):
@@ -92,17 +88,25 @@ def test_a_file_of_version_1_opens():
     assert (third.copy(), third.meta) == ({}, None)
 
 
-def test_the_manuals_example_reads_a_recording(tmp_path, monkeypatch):
-    with recorded(tmp_path / "run.mcap") as writer:
-        writer.write(pattern(1, dtype="float32"), meta={"exposure": 0.01})
-        epoch = writer.stats().epoch
+def test_a_file_of_version_2_opens():
+    with fl.open_recording(VERSION_2) as recording:
+        assert recording.lanes == ("robot.cam", "robot.imu")
+        (_, first), (_, second), (lane, third) = recording
+    assert_holds(first, pattern(1, (2, 4, 3)))
+    assert (first.meta, first.timestamp_ns) == ({"pix_fmt": "bgr24", "pts": 0.5}, 1000)
+    assert_holds(second, {"accel": np.array([0, 0.5, 9.75], "float32")})
+    assert (second.lane, second.meta, second.timestamp_ns) == ("robot.imu", None, -7)
+    assert_holds(third, nested_value(1))
+    assert (lane, third.seq, third.meta) == ("robot.cam", 2, {1: b"\xff"})
+
+
+def test_the_manuals_example_reads_a_recording(tmp_path, monkeypatch, capsys):
+    with recorded_lanes(tmp_path / "run.mcap", "cam", "imu") as (cam, imu):
+        cam.write(pattern(1), meta={"exposure": 0.01})
+        imu.write(np.ones(3))
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], names)
-    assert_same(names["values"], pattern(1, dtype="float32"))
-    frame = names["frame"]
-    assert (frame["seq"], frame["epoch"], frame["dropped"]) == (1, epoch, 0)
-    assert frame["meta"] == {"exposure": 0.01}
+    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], {})
+    assert "{'exposure': 0.01}" in capsys.readouterr().out
 
 
 def test_the_indexes_and_checksums_hold_for_the_stock_reader(tmp_path):
@@ -115,7 +119,7 @@ def test_the_indexes_and_checksums_hold_for_the_stock_reader(tmp_path):
         messages = [m for *_, m in NonSeekingReader(file, validate_crcs=True).iter_messages()]
     with path.open("rb") as file:
         reader = make_reader(file, validate_crcs=True)
-        assert [m for *_, m in reader.iter_messages(["cam"])] == messages
+        assert [m for *_, m in reader.iter_messages(["/cam"])] == messages
         summary = reader.get_summary()
     assert [m.sequence for m in messages] == list(range(1, 41))
     totals = summary.statistics
@@ -160,24 +164,29 @@ def test_a_chunk_may_be_several_zstandard_frames(tmp_path, monkeypatch):
 
     monkeypatch.setattr(zstandard, "compress", compress_in_parts)
     write_with_stock_mcap(tmp_path / "a.mcap", [message()] * 3, compression=CompressionType.ZSTD)
-    assert [frame.arrays for frame in read(tmp_path / "a.mcap")] == [[b"ab"]] * 3
+    assert [[f.array.tobytes()] for f in read(tmp_path / "a.mcap")] == [[b"ab"]] * 3
 
 
 def test_keys_that_a_later_release_adds_are_ignored(tmp_path):
     write_with_stock_mcap(tmp_path / "a.mcap", [message({"unit": "m"}, origin="cuda")])
-    assert [frame.arrays for frame in read(tmp_path / "a.mcap")] == [[b"ab"]]
+    assert [[f.array.tobytes()] for f in read(tmp_path / "a.mcap")] == [[b"ab"]]
 
 
-def test_a_cut_at_any_byte_leaves_the_whole_chunks(tmp_path):
-    data, whole, path = VERSION_1.read_bytes(), contents(VERSION_1), tmp_path / "a.mcap"
-    with VERSION_1.open("rb") as file:
+def is_in(chunk, time_ns):
+    return chunk.message_start_time <= time_ns <= chunk.message_end_time
+
+
+@pytest.mark.parametrize("source", [VERSION_1, VERSION_2])
+def test_a_cut_at_any_byte_leaves_the_whole_chunks(tmp_path, source):
+    data, whole, path = source.read_bytes(), contents(source), tmp_path / "a.mcap"
+    with source.open("rb") as file:
         chunks = make_reader(file).get_summary().chunk_indexes
     path.write_bytes(data)
     for size in reversed(range(1, len(data))):
         os.truncate(path, size)
         kept = [c for c in chunks if c.chunk_start_offset + c.chunk_length <= size]
         if kept:
-            assert contents(path) == [f for f in whole if f[0] <= kept[-1].message_end_time]
+            assert contents(path) == [f for f in whole if any(is_in(c, f[0]) for c in kept)]
         else:
             with pytest.raises(RecordingError, match="cut short before its first frame"):
                 read(path)
@@ -185,8 +194,9 @@ def test_a_cut_at_any_byte_leaves_the_whole_chunks(tmp_path):
     assert contents(path) == whole[:1]
 
 
-def test_damage_to_any_byte_is_reported_or_harmless(tmp_path):
-    data, whole = VERSION_1.read_bytes(), contents(VERSION_1)
+@pytest.mark.parametrize("source", [VERSION_1, pytest.param(VERSION_2, marks=pytest.mark.slow)])
+def test_damage_to_any_byte_is_reported_or_harmless(tmp_path, source):
+    data, whole = source.read_bytes(), contents(source)
     for place in range(len(data)):
         path = tmp_path / f"{place}.mcap"
         path.write_bytes(data[:place] + bytes([data[place] ^ 0x81]) + data[place + 1 :])
@@ -200,9 +210,8 @@ def test_damage_to_any_byte_is_reported_or_harmless(tmp_path):
 @pytest.mark.parametrize(
     ("messages", "options", "cause"),
     [
-        ([message()], {"profile": "ros2"}, "not one that framelane recorded"),
-        ([message()], {"versions": ["2"]}, "has version 2 .* Upgrade framelane"),
-        ([message()], {"versions": ["1", "1"]}, "several lanes"),
+        ([message()], {"versions": ["3"]}, "has version 3 .* Upgrade framelane"),
+        ([message()], {"versions": ["2"]}, 'no lanes and no ROS 2 images, only "/other", "cam"'),
         ([], {}, "holds no frame"),
         ([(1, b"\xc1")], {}, "malformed"),
         ([message(), message({"shape": [3]})], {}, "after 1 frames: .* do not match"),
@@ -294,3 +303,99 @@ def test_a_value_that_does_not_match_its_arrays_is_damage(tmp_path, value):
     write_with_stock_mcap(tmp_path / "run.mcap", [message({"name": "a"}, value=value)])
     with pytest.raises(RecordingError, match="malformed value"):
         read(tmp_path / "run.mcap")
+
+
+def rewrite(source, path, keeps=lambda channel: True, order=1, **options):
+    with source.open("rb") as original, path.open("wb") as file:
+        writer, channels = Writer(file, chunk_size=1, **options), {}
+        writer.start("ros2")
+        for schema, channel, old in list(make_reader(original).iter_messages())[::order]:
+            if channel.id not in channels:
+                number = writer.register_schema(schema.name, schema.encoding, schema.data)
+                new = writer.register_channel(channel.topic, "cdr", number, channel.metadata)
+                channels[channel.id] = new
+            if keeps(channel):
+                writer.add_message(channels[channel.id], old.log_time, old.data, old.publish_time)
+        writer.finish()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compression": CompressionType.LZ4}, {"use_chunking": False}, {"repeat_channels": False}],
+)
+def test_a_frame_whose_messages_another_tool_has_scattered_is_whole(tmp_path, options, order):
+    rewrite(VERSION_2, tmp_path / "a.mcap", order=order, **options)
+    assert contents(tmp_path / "a.mcap") == contents(VERSION_2)
+
+
+def test_a_filtered_recording_gives_what_is_left(tmp_path):
+    path = tmp_path / "a.mcap"
+    rewrite(VERSION_2, path, lambda channel: channel.topic == "/robot/cam/image")
+    (frame,) = read(path)
+    assert (frame.lane, frame.meta["pix_fmt"]) == ("robot.cam", "bgr24")
+    assert_holds(frame, pattern(1, (2, 4, 3)))
+
+    rewrite(VERSION_2, path, lambda channel: channel.topic != "/robot/cam/image")
+    with fl.open_recording(path) as recording:
+        assert [(lane, f.seq) for lane, f in recording] == [("robot.imu", 1), ("robot.cam", 2)]
+        assert "pictures on /robot/cam/image are missing" in recording.skipped["/robot/cam"]
+
+
+@pytest.mark.parametrize("compression", ["", "lz4", "zstd"])
+def test_a_recording_opens_as_real_frames_in_time_order(tmp_path, compression):
+    path, lanes, written = tmp_path / "a.mcap", ["a.b", "a/../b", "a_b", "7 é", "a-b"], []
+    lanes[1] = str(tmp_path / "b.sock")
+    with recorded_lanes(path, *lanes, compression=compression) as writers:
+        for index in range(40):
+            large = {"left": pattern(index, (300, 300, 3)), "right": pattern(index, (9, 9))}
+            value = [large, nested_value(index), pattern(index, (5,), "float64")][index % 3]
+            writers[index % 5].write(value, meta={"index": index}, timestamp_ns=-index)
+            written.append((lanes[index % 5], index // 5 + 1, value))
+    frames = read(path)
+    for index, (frame, (lane, seq, value)) in enumerate(zip(frames, written, strict=True)):
+        assert isinstance(frame, fl.Frame)
+        assert (frame.lane, frame.seq, frame.timestamp_ns) == (lane, seq, -index)
+        assert frame.meta == {"index": index}
+        assert_holds(frame, value)
+    with fl.Writer("again") as writer, fl.Reader("again") as reader:
+        for index in range(3):
+            writer.write(frames[index])
+            again = reader.read(0)
+            assert (again.meta, again.timestamp_ns) == ({"index": index}, -index)
+            assert_holds(again, written[index][2])
+    with path.open("rb") as file:
+        summary = make_reader(file, validate_crcs=True).get_summary()
+    topics = [channel.topic for channel in summary.channels.values()]
+    assert len(set(topics)) == len(topics)
+    assert all(re.fullmatch(r"(/[A-Za-z](_?[A-Za-z0-9])*)+", topic) for topic in topics)
+    assert {chunk.compression for chunk in summary.chunk_indexes} == {compression}
+
+
+def test_a_frame_from_a_file_keeps_its_meta_on_another_device(device):
+    moved = read(VERSION_2)[2].to(device)
+    assert moved.meta == {1: b"\xff"}
+    assert_holds(moved, nested_value(1))
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_part_is_found_without_reading_the_rest(tmp_path, is_cut):
+    path = tmp_path / "a.mcap"
+    with recorded_lanes(path, "cam.left", "imu") as (cam, imu):
+        for index in range(8):
+            cam.write(pattern(index, (300, 300, 3)))
+            imu.write(np.array(index))
+    times = [frame[0] for frame in contents(path)]
+    data = bytearray(path.read_bytes())
+    for index in (0, 7):
+        data[data.index(pattern(index, (300, 300, 3)).tobytes()) + 9] ^= 1
+    path.write_bytes(data[:-10] if is_cut else data)
+    span = {"start": (times[4] - times[0]) / 1e9, "seconds": (times[8] - times[4]) / 1e9}
+    assert [frame.seq for frame in read(path, **span)] == [3, 3, 4, 4]
+    assert [frame.seq for frame in read(path, lanes=["cam.*"], **span)] == [3, 4]
+    if not is_cut:
+        assert len(read(path, lanes=["imu"])) == 8
+    with pytest.raises(RecordingError, match="checksum"):
+        read(path)
+    with pytest.raises(RecordingError, match=r'no lane "gps", only "cam\.left", "imu"'):
+        read(path, lanes=["gps"])

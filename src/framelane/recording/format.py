@@ -1,31 +1,24 @@
-"""What marks an MCAP file as a recording, and a frame as one of its messages.
+"""What marks an MCAP file as a recording, its schemas, and a frame as it is read from one.
 
-Files outlive releases: a new field may be added here, and any other change needs a new VERSION.
+Files outlive releases: any change to a schema needs a new VERSION.
 """
 
 import struct
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from framelane.errors import LimitExceeded, ProtocolError
-from framelane.lane.frame import Frame
-from framelane.lane.internal import (
-    MAX_META_BYTES,
-    checked_notes,
-    encoded_meta_of,
-    layout_of_frame,
-    outline_of,
-    raw_arrays,
-)
-from framelane.memory.layout import MAX_ARRAYS, ArraySpec, Layout, layout_of
+from framelane.lane.internal import MAX_META_BYTES, checked_notes
+from framelane.memory.layout import ArraySpec, Layout, layout_of
 
-PROFILE = "framelane"
+PROFILE = "ros2"
+VERSION = "2"
 VERSION_KEY = "framelane.version"
-VERSION = "1"
+LANE_KEY = "framelane.lane"
 MACHINE_KEY = "framelane.machine"
 MAX_RECORD_BYTES = 1 << 32  # What the mcap library reads by default.
-MAX_FRAME_BYTES = MAX_RECORD_BYTES - (4 << 20)  # The rest is for meta and the others in its chunk.
+MAX_FRAME_BYTES = MAX_RECORD_BYTES - (16 << 20)  # The rest is for meta and the others in its chunk.
 
 # The starts of the MCAP records that hold arrays. The mcap library would copy those several times.
 RECORD_HEAD = struct.Struct("<BQ")  # The opcode, and the length of what follows.
@@ -35,86 +28,101 @@ LENGTH = struct.Struct("<Q")
 
 Piece = bytes | bytearray | memoryview
 
-_NO_META = msgspec.msgpack.encode(None)
-_NO_OUTLINE = msgspec.Raw()
-_NO_BYTES = memoryview(b"")
+FRAME = "framelane_msgs/msg/Frame"
+IMAGE = "sensor_msgs/msg/Image"
+COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+
+# An array's elements are in the one of these fields that has their type, and otherwise in u8.
+ELEMENT_FIELDS = {
+    "u8": "uint8",
+    "i8": "int8",
+    "u16": "uint16",
+    "i16": "int16",
+    "u32": "uint32",
+    "i32": "int32",
+    "u64": "uint64",
+    "i64": "int64",
+    "f32": "float32",
+    "f64": "float64",
+}
+_FIELD_BY_DTYPE = {dtype: field for field, dtype in ELEMENT_FIELDS.items()}
+_FIELD_BY_DTYPE |= {"complex64": "f32", "complex128": "f64"}
 
 
-class _Array(msgspec.Struct):
-    name: str | None
-    dtype: str
-    shape: tuple[int, ...]
-    data: memoryview
+def _schema(fields: str, parts: dict[str, str] | None = None) -> str:
+    """In ros2msg, the types that a message uses follow it. Each of ours begins with a header."""
+    used = (parts or {}) | {
+        "std_msgs/Header": "builtin_interfaces/Time stamp, string frame_id",
+        "builtin_interfaces/Time": "int32 sec, uint32 nanosec",
+    }
+    sections = [f"std_msgs/Header header, {fields}", *(f"MSG: {n}, {f}" for n, f in used.items())]
+    return f"\n{'=' * 80}\n".join(sections).replace(", ", "\n") + "\n"
 
 
-class _Message(msgspec.Struct, kw_only=True, omit_defaults=True):
+SCHEMAS = {
+    FRAME: _schema(
+        "uint64 seq, uint64 epoch, uint64 dropped, int64 timestamp_ns, bool is_named, "
+        "framelane_msgs/Array[] arrays, framelane_msgs/Scalar[] scalars, "
+        "framelane_msgs/Scalar[] meta, uint8[] outline_msgpack, uint8[] meta_msgpack",
+        {
+            "framelane_msgs/Array": "string name, string dtype, string image_topic, "
+            "uint64[] shape, " + ", ".join(f"{t}[] {f}" for f, t in ELEMENT_FIELDS.items()),
+            "framelane_msgs/Scalar": "float64 number, string name, string text",
+        },
+    ),
+    IMAGE: _schema(
+        "uint32 height, uint32 width, string encoding, uint8 is_bigendian, uint32 step, "
+        "uint8[] data"
+    ),
+    COMPRESSED_IMAGE: _schema("string format, uint8[] data"),
+}
+
+
+def field_of(dtype: str) -> str:
+    return _FIELD_BY_DTYPE.get(dtype, "u8")
+
+
+class Channel(NamedTuple):
+    topic: str
+    type: str
+    """The name of its schema."""
+    encoding: str
+    metadata: dict[str, str]
+
+
+class Contents(NamedTuple):
     seq: int
     epoch: int
     dropped: int
-    timestamp_ns: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-    meta: msgspec.Raw
-    value: msgspec.Raw = _NO_OUTLINE
-    arrays: Annotated[list[_Array], msgspec.Meta(max_length=MAX_ARRAYS)]
-
-
-class RecordedFrame(NamedTuple):
-    time_ns: int
-    """When it was published."""
     timestamp_ns: int
-    meta: msgspec.Raw | None
-    """For its draft. It includes the outline of a nested value."""
     layout: Layout
+    notes: msgspec.Raw | None
+    """The `meta` for its draft. It includes the outline of a nested value."""
     arrays: list[memoryview]
     """The bytes of each array that is not empty."""
 
 
-_encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(_Message)
+class RecordedFrame(NamedTuple):
+    lane: str
+    time_ns: int
+    """When it was published."""
+    contents: Contents
 
 
-def encode_frame(frame: Frame) -> list[Piece]:
-    """The message, in pieces. The large ones are views of the frame, which is on the host."""
-    if frame.nbytes > MAX_FRAME_BYTES:
-        raise LimitExceeded(
-            f"frame {frame.seq} takes {frame.nbytes} bytes, and a recording holds frames of up to "
-            f"{MAX_FRAME_BYTES}. Split it."
-        )
-    specs, contents = layout_of_frame(frame).specs, iter(raw_arrays(frame))
-    # The writer's own bytes go in. Reading .meta first refuses those that would spoil the message.
-    meta = msgspec.Raw(_NO_META if frame.meta is None else encoded_meta_of(frame) or b"")
-    outline = outline_of(frame)
-    message = _Message(
-        seq=frame.seq,
-        epoch=frame.epoch,
-        dropped=frame.dropped,
-        timestamp_ns=frame.timestamp_ns,
-        meta=meta,
-        value=_NO_OUTLINE if outline is None else msgspec.Raw(outline),
-        arrays=[],
-    )
-    # Each map ends with an empty value, whose header is swapped for one with the true length.
-    pieces: list[Piece] = [_encoder.encode(message)[:-1] + struct.pack(">BH", 0xDC, len(specs))]
-    for spec in specs:
-        head = _encoder.encode(_Array(*spec, _NO_BYTES))[:-2]
-        pieces.append(head + struct.pack(">BI", 0xC6, spec.nbytes))
-        if spec.nbytes:
-            pieces.append(next(contents))
-    return pieces
-
-
-def decode_frame(time_ns: int, data: memoryview) -> RecordedFrame:
-    """Raises ValueError for anything that is not a frame within a lane's limits."""
+def checked(
+    specs: tuple[ArraySpec, ...],
+    arrays: list[memoryview],
+    outline: bytes | None,
+    encoded_meta: bytes | None,
+) -> tuple[Layout, msgspec.Raw | None, list[memoryview]]:
+    """The last fields of Contents. Raises ValueError unless they are within a lane's limits."""
     try:
-        message = _decoder.decode(data)
-        specs = tuple(ArraySpec(a.name, a.dtype, a.shape) for a in message.arrays)
-        outline, encoded_meta = bytes(message.value) or None, bytes(message.meta)
         layout = layout_of(specs, outline is not None)
-        if len(message.meta) > MAX_META_BYTES:
+        if len(encoded_meta or b"") > MAX_META_BYTES:
             raise LimitExceeded(f"meta takes more than {MAX_META_BYTES} bytes")
-        meta = checked_notes(layout, outline, None if encoded_meta == _NO_META else encoded_meta)
-    except (msgspec.DecodeError, RecursionError, LimitExceeded, ProtocolError) as error:
+        notes = checked_notes(layout, outline, encoded_meta)
+    except (RecursionError, LimitExceeded, ProtocolError) as error:
         raise ValueError(f"a frame is malformed: {str(error)[:200]}") from None
-    if any(len(a.data) != s.nbytes for a, s in zip(message.arrays, layout.specs, strict=True)):
+    if any(len(array) != spec.nbytes for array, spec in zip(arrays, specs, strict=True)):
         raise ValueError("an array's bytes do not match its shape")
-    arrays = [array.data for array in message.arrays if array.data]
-    return RecordedFrame(time_ns, message.timestamp_ns, meta, layout, arrays)
+    return layout, notes, [array for array in arrays if array]

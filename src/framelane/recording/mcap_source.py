@@ -1,16 +1,21 @@
-"""Reads the frames of a recording in one pass, with no index, so that a cut file reads too."""
+"""Reads the messages of any MCAP file in time order: by its index, or else by its records' heads.
 
+The mcap library's readers need a finished file to seek, copy each message several times, and
+believe any length. Damage is a ValueError here, or one of MALFORMED.
+"""
+
+import array
+import heapq
 import io
+import itertools
 import os
-import platform
-import stat
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import Self
 
 import lz4.frame  # type: ignore[import-untyped]
+import numpy as np
 import zstandard
 from mcap import records
 from mcap.data_stream import ReadDataStream
@@ -23,156 +28,224 @@ from framelane.recording import RecordingError
 from framelane.recording.format import (
     CHUNK_HEAD,
     LENGTH,
-    MACHINE_KEY,
     MAX_RECORD_BYTES,
     MESSAGE_HEAD,
-    PROFILE,
     RECORD_HEAD,
-    VERSION,
-    VERSION_KEY,
-    RecordedFrame,
-    decode_frame,
+    Channel,
 )
 
-_NEEDED = {Opcode.HEADER, Opcode.CHANNEL, Opcode.MESSAGE, Opcode.CHUNK, Opcode.STATISTICS}
-_LONG_DOUBLES = {"float128", "complex256"}  # The same bytes are other numbers on another CPU.
+MALFORMED = ValueError, struct.error, McapError
+
 _LARGE_BYTES = 64 << 20
-_DECOMPRESSORS = {b"lz4": lz4.frame.open, b"zstd": zstandard.open}  # Other tools add compression.
+_BLOCK_BYTES = 1 << 20
+# Chunks that overlap in time are in memory together. Past both limits, the file is refused.
+_MAX_OPEN_CHUNKS, _MAX_OPEN_BYTES = 64, 2 << 30
+_FOOTER = struct.Struct("<BQQQI")  # A record's head, where the summary and its offsets are, a CRC.
+_CHUNK_INDEX = struct.Struct("<QQQQI")  # First and last time, offset, length, the size of a map.
+_INDEX_OFFSET = struct.Struct("<HQ")  # An entry of that map: a channel, and its Message Index.
+_DECOMPRESSORS = {b"lz4": lz4.frame.open, b"zstd": zstandard.open}
+_ANY_CHANNEL: frozenset[int] = frozenset()
 
 
-class Recording:
-    """An open recording. Iterating over it gives its frames, each time from the first."""
+class McapFile:
+    """A span is a chunk, or a run of messages outside chunks. Each takes 48 bytes of memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lane: int | None = None
-        self._machine = platform.machine()
-        self._messages = 0
+        self.channels: dict[int, Channel] = {}
+        self._schemas: dict[int, str] = {}
+        # For each span: first and last time, offset, length, and the number of its set of channels.
+        self._spans = array.array("Q")
+        self._channel_sets: dict[frozenset[int], int] = {}
+        self._is_indexed = False
+        self._file = path.open("rb")
         try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise self._error("is a folder, a pipe or a device, not a recording")
-            self._file = path.open("rb")
-        except OSError as error:
-            raise self._error(f"cannot be read: {error.strerror}") from None
-        self._size = self._file.seek(0, os.SEEK_END)
-        self._file.seek(max(self._size - len(MCAP0_MAGIC), 0))
-        self.is_finished = self._size > len(MCAP0_MAGIC) and self._file.read() == MCAP0_MAGIC
+            self._size = os.fstat(self._file.fileno()).st_size
+            if not (magic := self._file.read(len(MCAP0_MAGIC))):
+                raise RecordingError(f'"{path}" is empty')
+            if not MCAP0_MAGIC.startswith(magic):
+                raise RecordingError(
+                    f'"{path}" is not an MCAP recording. For a video, use: framelane pub LANE VIDEO'
+                )
+            end = self._size - len(MCAP0_MAGIC)
+            self.is_finished = end > 0 and self._read(end, len(MCAP0_MAGIC)) == MCAP0_MAGIC
+            if self.is_finished and self._read_summary(end - _FOOTER.size):
+                self._is_indexed = True
+            else:
+                self._scan()
+        except BaseException:
+            self.close()
+            raise
+        self._table = np.frombuffer(self._spans, np.uint64).reshape(-1, 5)
+        self._order = np.argsort(self._table[:, 0], kind="stable")
+        timed = self._table[:, :2]
+        self.first_ns, self.last_ns = (int(timed.min()), int(timed.max())) if timed.size else (0, 0)
 
-    @property
-    def share_read(self) -> float:
-        return self._file.tell() / self._size
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._file.close()
 
-    def __iter__(self) -> Iterator[RecordedFrame]:
-        """Raises RecordingError on reaching damage, and at the end if there was no frame."""
-        self._check_magic()
-        self._messages = frames = 0
-        try:
-            for opcode, content in self._records():
-                if (frame := self._interpret(opcode, content)) is not None:
-                    self._check_types(frame)
-                    frames += 1
-                    yield frame
-        except (ValueError, struct.error, McapError) as error:
-            cause = error if isinstance(error, ValueError) else "a record is too short"
-            raise self._error(f"is damaged after {frames} frames: {cause}") from None
-        except OSError as error:
-            raise self._error(f"cannot be read: {error.strerror}") from None
-        if frames == 0:
-            raise self._error(
-                "holds no frame" if self.is_finished else "was cut short before its first frame"
-            )
+    def messages(
+        self, wanted: Set[int], start_ns: int, end_ns: int
+    ) -> Iterator[tuple[int, int, memoryview]]:
+        """The time, channel and data of each, from `start_ns` until before `end_ns`."""
+        is_needed = [not some or not some.isdisjoint(wanted) for some in self._channel_sets]
+        # Each open span's next message, with the rest of them in reverse, and the span's size.
+        heap: list[tuple[int, int, list[tuple[int, int, memoryview]], int]] = []
+        open_bytes = 0
+        for row in itertools.chain(self._order, [None]):
+            first_ns = end_ns
+            if row is not None:
+                first_ns, last_ns, offset, length, channels = self._table[row].tolist()
+                if last_ns < start_ns or first_ns >= end_ns or not is_needed[channels]:
+                    continue
+            while heap and heap[0][0] < first_ns:
+                _, place, rest, size = heap[0]
+                yield rest.pop()
+                if rest:
+                    heapq.heapreplace(heap, (rest[-1][0], place, rest, size))
+                else:
+                    heapq.heappop(heap)
+                    open_bytes -= size
+            if row is None:
+                return
+            found, size = [], 0
+            for opcode, content in self._records_of_span(offset, length):
+                size += len(content)
+                if opcode == Opcode.MESSAGE:
+                    channel, _, time_ns, _ = MESSAGE_HEAD.unpack_from(content)
+                    if channel in wanted and start_ns <= time_ns < end_ns:
+                        found.append((time_ns, channel, content[MESSAGE_HEAD.size :]))
+            if found:
+                found.sort(key=lambda message: message[0])
+                heapq.heappush(heap, (found[0][0], int(row), found[::-1], size))
+                open_bytes += size
+            if len(heap) > _MAX_OPEN_CHUNKS and open_bytes > _MAX_OPEN_BYTES:
+                raise ValueError("its messages are too far out of order. Sort it with: mcap sort")
 
-    def _check_magic(self) -> None:
-        self._file.seek(0)
-        if not (magic := self._file.read(len(MCAP0_MAGIC))):
-            raise self._error("is empty")
-        if not MCAP0_MAGIC.startswith(magic):
-            raise self._error(
-                "is not an MCAP recording. For a video, use: framelane pub LANE VIDEO"
-            )
+    def _read_summary(self, footer_at: int) -> bool:
+        """Whether there is a whole one that has the channels and the chunks."""
+        if footer_at < 0:
+            return False
+        opcode, _, start, _, crc = _FOOTER.unpack(self._read(footer_at, _FOOTER.size))
+        if opcode != Opcode.FOOTER or not 0 < start <= footer_at:
+            return False
+        found, end = 0, footer_at + _FOOTER.size - 4
+        for at in range(start, end, _BLOCK_BYTES) if crc else ():
+            found = zlib.crc32(self._read(at, min(end - at, _BLOCK_BYTES)), found)
+        if found != crc:
+            return False
+        counts: dict[int, int] = {}
+        for opcode, _, length in self._heads(start):
+            if opcode == Opcode.CHUNK_INDEX:
+                content = self._file.read(_affordable(length))
+                *span, map_size = _CHUNK_INDEX.unpack_from(content)
+                offsets = _INDEX_OFFSET.iter_unpack(content[_CHUNK_INDEX.size :][:map_size])
+                self._add_span(span, frozenset(channel for channel, _ in offsets))
+            elif opcode == Opcode.STATISTICS:
+                stream = _stream(self._file.read(_affordable(length)))
+                counts = records.Statistics.read(stream).channel_message_counts
+            elif opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
+                self._note(opcode, self._file.read(_affordable(length)))
+        if not self._spans or not self.channels:
+            del self._spans[:]
+            return False
+        if counts:  # A filter may leave the channels that it has emptied.
+            self.channels = {n: channel for n, channel in self.channels.items() if counts.get(n)}
+        return True
 
-    def _records(self) -> Iterator[tuple[int, memoryview]]:
-        """Those that are needed, with each chunk replaced by the records in it."""
-        while (left := self._size - self._file.tell() - RECORD_HEAD.size) >= 0:
+    def _scan(self) -> None:
+        spans, is_in_run, has_channels_in_chunks = self._spans, False, None
+        for opcode, offset, length in self._heads(len(MCAP0_MAGIC)):
+            size = RECORD_HEAD.size + length
+            if opcode == Opcode.DATA_END:
+                return
+            if opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
+                self._note(opcode, self._file.read(_affordable(length)))
+            elif opcode == Opcode.CHUNK:
+                _affordable(length)
+                first_ns, last_ns, *_ = CHUNK_HEAD.unpack(self._file.read(CHUNK_HEAD.size))
+                self._add_span([first_ns, last_ns, offset, size], _ANY_CHANNEL)
+                if has_channels_in_chunks is None:
+                    has_channels_in_chunks = not self.channels
+                for record in self._records_of_span(offset, size) if has_channels_in_chunks else ():
+                    self._note(*record)
+            elif opcode == Opcode.MESSAGE:
+                time_ns = MESSAGE_HEAD.unpack(self._file.read(MESSAGE_HEAD.size))[2]
+                if is_in_run and spans[-2] + size < _BLOCK_BYTES:
+                    spans[-5], spans[-4] = min(spans[-5], time_ns), max(spans[-4], time_ns)
+                    spans[-2] += size
+                else:
+                    self._add_span([time_ns, time_ns, offset, size], _ANY_CHANNEL)
+            is_in_run = opcode == Opcode.MESSAGE
+
+    def _heads(self, offset: int) -> Iterator[tuple[int, int, int]]:
+        """The opcode, offset and length of each whole record, with the file at its content."""
+        while (left := self._size - offset - RECORD_HEAD.size) >= 0:
+            self._file.seek(offset)
             opcode, length = RECORD_HEAD.unpack(self._file.read(RECORD_HEAD.size))
             if opcode == Opcode.FOOTER:
                 return
             if opcode == 0 or length > left:  # A power cut may leave zeros at the end.
                 break
-            if opcode not in _NEEDED:
-                self._file.seek(length, os.SEEK_CUR)
-                continue
-            content = memoryview(self._file.read(_affordable(length)))
-            yield from _records_in(content) if opcode == Opcode.CHUNK else [(opcode, content)]
+            yield opcode, offset, length
+            offset += RECORD_HEAD.size + length
         if self.is_finished:
             raise ValueError("a record has an impossible type or length")
 
-    def _interpret(self, opcode: int, content: memoryview) -> RecordedFrame | None:
-        match opcode:
-            case Opcode.MESSAGE:
-                self._messages += 1
-                channel, _, time_ns, _ = MESSAGE_HEAD.unpack_from(content)
-                if channel == self._lane:
-                    return decode_frame(time_ns, content[MESSAGE_HEAD.size :])
-            case Opcode.HEADER if records.Header.read(_stream(content)).profile != PROFILE:
-                raise self._error("is an MCAP file, but not one that framelane recorded")
-            case Opcode.CHANNEL:
-                self._consider(records.Channel.read(_stream(content)))
-            case Opcode.STATISTICS:
-                # No CRC covers an opcode, and a chunk with a damaged one is skipped.
-                if (
-                    count := records.Statistics.read(_stream(content)).message_count
-                ) > self._messages:
-                    raise ValueError(f"its summary counts {count}")
-        return None
+    def _add_span(self, span: list[int], channels: frozenset[int]) -> None:
+        if span[2] + span[3] > self._size:
+            raise ValueError("its index points past its end")
+        if span[1]:  # A chunk with no message has no times.
+            number = self._channel_sets.setdefault(channels, len(self._channel_sets))
+            self._spans.extend([*span, number])
 
-    def _consider(self, channel: records.Channel) -> None:
-        if (version := channel.metadata.get(VERSION_KEY)) is None:
-            return
-        if version != VERSION:
-            raise self._error(
-                f"has version {version[:20]} of the recording format, and this framelane reads "
-                f"version {VERSION}. Upgrade framelane."
-            )
-        if self._lane not in (None, channel.id):
-            raise self._error("holds several lanes. Filter it down to one topic.")
-        self._lane = channel.id
-        self._machine = channel.metadata.get(MACHINE_KEY, self._machine)
+    def _note(self, opcode: int, content: bytes | memoryview) -> None:
+        if opcode == Opcode.SCHEMA:
+            schema = records.Schema.read(_stream(content))
+            self._schemas[schema.id] = schema.name
+        elif opcode == Opcode.CHANNEL:
+            new = records.Channel.read(_stream(content))
+            kind = self._schemas.get(new.schema_id, "")
+            self.channels[new.id] = Channel(new.topic, kind, new.message_encoding, new.metadata)
 
-    def _check_types(self, frame: RecordedFrame) -> None:
-        is_foreign = self._machine != platform.machine()
-        if is_foreign and any(spec.dtype in _LONG_DOUBLES for spec in frame.layout.specs):
-            raise self._error(
-                f"holds long doubles of {self._machine[:20]}, which this CPU would misread. Play "
-                "it on that kind of machine."
-            )
+    def _records_of_span(self, offset: int, length: int) -> Iterator[tuple[int, memoryview]]:
+        for opcode, content in _records_in(self._read(offset, _affordable(length))):
+            if opcode == Opcode.CHUNK:
+                yield from _records_in(_unpacked(content))
+            elif self._is_indexed:
+                raise ValueError("its index points to something that is no chunk")
+            else:
+                yield opcode, content
 
-    def _error(self, predicate: str) -> RecordingError:
-        return RecordingError(f'"{self.path}" {predicate}')
+    def _read(self, offset: int, size: int) -> memoryview:
+        """At any offset, so that several iterations may go on at once."""
+        buffer, done = np.empty(size, np.uint8).data, 0
+        while done < size:
+            if not (count := os.preadv(self._file.fileno(), [buffer[done:]], offset + done)):
+                raise ValueError("it has become shorter")
+            done += count
+        return buffer
 
 
-def _records_in(chunk: memoryview) -> Iterator[tuple[int, memoryview]]:
+def _records_in(data: memoryview) -> Iterator[tuple[int, memoryview]]:
+    start = 0
+    while start < len(data):
+        opcode, length = RECORD_HEAD.unpack_from(data, start)
+        start += RECORD_HEAD.size + length
+        if opcode == 0 or start > len(data):
+            raise ValueError("a record has an impossible type or length")
+        yield opcode, data[start - length : start]
+
+
+def _unpacked(chunk: memoryview) -> memoryview:
     _, _, size, crc, name_length = CHUNK_HEAD.unpack_from(chunk)
     name_end = CHUNK_HEAD.size + name_length
     (stored,) = LENGTH.unpack_from(chunk, name_end)
-    rest = chunk[name_end + LENGTH.size :][:stored]
+    data = chunk[name_end + LENGTH.size :][:stored]
     if name_length:
-        rest = _decompress(bytes(chunk[CHUNK_HEAD.size : name_end][:20]), rest, _affordable(size))
-    if len(rest) != size or (crc and crc != zlib.crc32(rest)):
+        data = _decompress(bytes(chunk[CHUNK_HEAD.size : name_end][:20]), data, _affordable(size))
+    if len(data) != size or (crc and crc != zlib.crc32(data)):
         raise ValueError("a chunk does not match its size or checksum")
-    while rest:
-        opcode, length = RECORD_HEAD.unpack_from(rest)
-        end = RECORD_HEAD.size + length
-        if end > len(rest):
-            raise ValueError("a record is longer than its chunk")
-        yield opcode, rest[RECORD_HEAD.size : end]
-        rest = rest[end:]
+    return data
 
 
 def _decompress(name: bytes, data: memoryview, size: int) -> memoryview:
@@ -194,5 +267,5 @@ def _affordable(size: int) -> int:
     return size
 
 
-def _stream(content: memoryview) -> ReadDataStream:
+def _stream(content: bytes | memoryview) -> ReadDataStream:
     return ReadDataStream(io.BytesIO(content))

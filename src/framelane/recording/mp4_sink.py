@@ -55,6 +55,10 @@ class Mp4Sink:
         self._clock = VideoClock()
         self._history = History(keeps_grey=True)  # A wrong guess would stay in the file.
 
+    def track(self, lane: str) -> "Mp4Sink":
+        """A video has only one."""
+        return self
+
     def add(self, frame: Frame, time_ns: int) -> None:
         picture = self._converter.reformat(
             av.VideoFrame.from_ndarray(self._fit(_picture_of(frame, self._history)), "rgb24"),
@@ -70,7 +74,7 @@ class Mp4Sink:
                 packet.duration = gap
                 self._packets.append(packet)
 
-    def flush(self) -> None:
+    def flush(self, *, wait: bool = False) -> None:
         if not self._packets:
             return
         packets, self._packets = self._packets, []
