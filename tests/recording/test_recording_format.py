@@ -176,7 +176,7 @@ def is_in(chunk, time_ns):
     return chunk.message_start_time <= time_ns <= chunk.message_end_time
 
 
-@pytest.mark.parametrize("source", [VERSION_1, VERSION_2])
+@pytest.mark.parametrize("source", [VERSION_1, pytest.param(VERSION_2, marks=pytest.mark.slow)])
 def test_a_cut_at_any_byte_leaves_the_whole_chunks(tmp_path, source):
     data, whole, path = source.read_bytes(), contents(source), tmp_path / "a.mcap"
     with source.open("rb") as file:
@@ -399,3 +399,19 @@ def test_a_part_is_found_without_reading_the_rest(tmp_path, is_cut):
         read(path)
     with pytest.raises(RecordingError, match=r'no lane "gps", only "cam\.left", "imu"'):
         read(path, lanes=["gps"])
+
+
+def test_messages_of_the_time_0_are_not_lost(tmp_path):
+    data = message()[1]
+    write_with_stock_mcap(tmp_path / "a.mcap", [(0, data), (5, data)], chunk_size=1)
+    assert len(read(tmp_path / "a.mcap")) == 2
+
+
+def test_a_small_file_that_unpacks_to_countless_records_is_refused(tmp_path):
+    packed = zstandard.compress(records := struct.pack("<BQ", 0x80, 0) * 5_000_000)
+    chunk = struct.pack("<QQQII4sQ", 1, 1, len(records), 0, 4, b"zstd", len(packed)) + packed
+    with (tmp_path / "a.mcap").open("wb") as file:
+        Writer(file).start("ros2")
+        file.write(struct.pack("<BQ", 6, len(chunk)) + chunk)
+    with pytest.raises(RecordingError, match="1,000,000 records or more"):
+        read(tmp_path / "a.mcap")

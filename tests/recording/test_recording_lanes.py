@@ -276,3 +276,19 @@ def test_an_archive_removes_only_its_own_old_files_also_after_a_kill(tmp_path, c
 )
 def test_options_that_do_not_go_together_are_refused(capsys, arguments, cause):
     assert cause in refusal(capsys, "record", *arguments, status=2)
+
+
+def test_a_file_that_cannot_grow_ends_all_lanes_and_has_only_whole_frames(tmp_path):
+    path, value = tmp_path / "a.mcap", {"left": pattern(0, (400, 400)), "right": pattern(1)}
+    with (
+        running("record", "cam", "imu", path, wrapper=["prlimit", "--fsize=500000"]) as recorder,
+        fl.Writer("cam") as cam,
+    ):
+        cam.wait_for_readers(timeout=DEADLINE_S)
+        for _ in range(9):
+            cam.write(value, timeout=DEADLINE_S)
+        status, said = outcome(recorder)
+    assert (status, "File too large" in said, "is finished" in said) == (1, True, False)
+    first, second = read(path)
+    assert_holds(first, value)
+    assert_holds(second, value)

@@ -59,7 +59,7 @@ def play(
         ),
     ] = False,
 ) -> None:
-    """Publish the lanes of a recording, on one clock, with the recorded timing.
+    """Publish a recording's lanes, with the recorded timing.
 
     Frames keep their values, meta and timestamp_ns. Of a ROS 2 bag, it plays the images. For a
     video file, use framelane pub.

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import fcntl
 import hashlib
+import math
 import os
 import stat
 import threading
@@ -43,6 +44,11 @@ class _GatheringFile(OutputFile):
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
+
+    def sync(self) -> None:
+        """A lane waits while a file gets its name. That needs a sync only to protect an old one."""
+        if self._is_kept or self._overwrite:
+            super().sync()
 
     def write(self, *pieces: bytes | bytearray | memoryview) -> None:
         if self._failure is not None:
@@ -106,6 +112,9 @@ class Archive:
     def index_at(self, monotonic_ns: int) -> int:
         return (monotonic_ns - self._start_ns) // self._segment_ns if self._segment_ns else 0
 
+    def end_of(self, index: int) -> float:
+        return self._start_ns + (index + 1) * self._segment_ns if self._segment_ns else math.inf
+
     def segment(self, index: int) -> Segment:
         with self._lock, self._noting_failure():
             if index not in self._open:
@@ -138,7 +147,7 @@ class Archive:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.finish_before(float("inf"))
+            self.finish_before(math.inf)
         finally:
             if self._expiry:
                 self._expiry.close()
@@ -188,9 +197,11 @@ class LaneOutput:
         self.index = index  # It writes no more to earlier segments.
         self._archive, self._lane = archive, lane
         self._track: Track | None = None
+        self._end_ns = archive.end_of(index)
 
     def add(self, frame: Frame, published_ns: int) -> None:
-        self.move_to(published_ns)
+        if published_ns >= self._end_ns:
+            self.move_to(published_ns)
         if self._track is not None:
             self._track.add(frame, published_ns + self._archive.to_unix_ns)
             return
@@ -204,7 +215,7 @@ class LaneOutput:
     def move_to(self, time_ns: int) -> None:
         if (due := self._archive.index_at(time_ns)) > self.index:
             self.close()
-            self.index = due
+            self.index, self._end_ns = due, self._archive.end_of(due)
 
     def flush(self) -> None:
         if self._track is not None:

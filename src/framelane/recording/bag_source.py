@@ -23,6 +23,7 @@ class Bag:
             for connection in self._connections
             if connection.msgcount
         }
+        self.is_empty = not self.channels
         self._close = contextlib.ExitStack()
         self._close.callback(self._reader.close)
 

@@ -42,8 +42,10 @@ _NUMBERS = struct.Struct("<QQQq")
 _COUNT = struct.Struct("<I")
 _NUMBER = struct.Struct("<d")
 _NONE = _COUNT.pack(0)
-_NO_TEXT = _COUNT.pack(1) + bytes(4)
+_NUMBER_TYPES = frozenset([int, float, bool])
 _PADDING = [bytes(size) for size in range(8)]
+
+_is_flat = frozenset([dict, list]).isdisjoint  # Given the types of a dict's values.
 
 # A channel, the message's size, and its pieces.
 Message = tuple[int, int, list[Piece]]
@@ -117,7 +119,7 @@ class FrameEncoder:
         pieces: list[Piece] = [start, before_numbers, numbers]
         for before, part in inline:
             pieces += before, slot[part]
-        end = _encode_end(frame, meta, offset % 8, layout.is_nested)
+        end = _encode_end(frame, meta, offset, layout.is_nested)
         pieces += after_arrays, end
         messages: list[Message] = []
         for channel, size, before, part in images:
@@ -180,49 +182,42 @@ def _stamp_of(frame: Frame, time_ns: int) -> int:
     return stamp if abs(time_ns - stamp) < _BELIEVABLE_NS else time_ns
 
 
-def _encode_end(frame: Frame, meta: Any, offset: int, is_nested: bool) -> bytearray:
-    """The fields that follow the arrays, from `offset`, which is 0 or 4."""
-    out = bytearray(offset)
+def _encode_end(frame: Frame, meta: Any, offset: int, is_nested: bool) -> bytes:
+    """The fields that follow the arrays, from `offset`, which is a multiple of 4."""
+    scalars = outline = _NONE
     if is_nested:
-        _add_scalars(out, scalars_by_name(frame))
-    else:
-        out += _NONE
-    _add_scalars(out, meta)
-    if is_nested:
-        outline = outline_of(frame) or b""
-        out += _COUNT.pack(len(outline)) + outline + _PADDING[-len(outline) % 4]
-    else:
-        out += _NONE
-    encoded = b"" if meta is None else encoded_meta_of(frame) or b""
-    out += _COUNT.pack(len(encoded)) + encoded
-    del out[:offset]
-    return out
+        scalars, data = _scalars(scalars_by_name(frame), offset), outline_of(frame) or b""
+        outline = _COUNT.pack(len(data)) + data + _PADDING[-len(data) % 4]
+    if meta is None:
+        return scalars + _NONE + outline + _NONE
+    encoded = encoded_meta_of(frame) or b""
+    readable = _scalars(meta, offset + len(scalars))
+    return b"".join((scalars, readable, outline, _COUNT.pack(len(encoded)), encoded))
 
 
-def _add_scalars(out: bytearray, value: Any) -> None:
+def _scalars(value: Any, offset: int) -> bytes:
     """These are for people to plot and read. The exact values are in the MessagePack."""
     scalars: Collection[tuple[Any, Any]] = ()
     if type(value) is dict and len(value) <= _MAX_SCALARS and _is_flat(map(type, value.values())):
         scalars = value.items()
-    elif value is not None:
+    else:
         with contextlib.suppress(RecursionError):
             scalars = list(itertools.islice(scalars_in(value), _MAX_SCALARS))
-    out += _COUNT.pack(len(scalars))
+    pieces, is_aligned = [_COUNT.pack(len(scalars))], offset % 8 == 4
     for path, item in scalars:
-        if len(out) % 8:
-            out += _PADDING[4]
-        name = _name(str(path)[:_MAX_TEXT])
-        if isinstance(item, (int, float)):
-            out += _NUMBER.pack(item) + name + _NO_TEXT
+        if not is_aligned:
+            pieces.append(_PADDING[4])
+        if type(item) in _NUMBER_TYPES:
+            texts = _texts(str(path)[:_MAX_TEXT], "")
         else:
-            out += _NUMBER.pack(math.nan) + name + _text(str(item)[:_MAX_TEXT])
+            item, texts = math.nan, _texts(str(path)[:_MAX_TEXT], str(item)[:_MAX_TEXT])
+        pieces += _NUMBER.pack(item), texts
+        is_aligned = len(texts) % 8 == 0
+    return b"".join(pieces)
 
 
-def _text(text: str) -> bytes:
-    """From a multiple of 4 to the next."""
-    encoded = text.encode() + b"\0"
-    return _COUNT.pack(len(encoded)) + encoded + _PADDING[-len(encoded) % 4]
-
-
-_name = functools.lru_cache(maxsize=4096)(_text)
-_is_flat = frozenset([dict, list]).isdisjoint
+@functools.lru_cache(maxsize=1024)
+def _texts(*texts: str) -> bytes:
+    """From a multiple of 4 to another."""
+    encoded = (text.encode() + b"\0" for text in texts)
+    return b"".join(_COUNT.pack(len(each)) + each + _PADDING[-len(each) % 4] for each in encoded)

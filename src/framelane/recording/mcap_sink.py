@@ -46,6 +46,7 @@ from framelane.recording.format import (
 )
 
 _CHUNK_BYTES = 256 << 10
+_MAX_SEPARATE_FRAMES = 32
 _MAX_QUEUED_CHUNKS = 64
 _MAX_CHANNELS = 0xFFFF
 _MAX_IMAGE_TOPICS = 64  # Of a lane, whose keys may be new in every frame.
@@ -210,16 +211,18 @@ class _Track:
         channel, self._topic = sink.add_channel(lane, FRAME, _topic_for(lane))
         self._encoder = FrameEncoder(lane, channel, self._image_channel)
         self._image_channels: dict[str | None, tuple[int, str]] = {}
-        self._waiting = bytearray()  # The messages of the next chunk.
+        self._waiting: list[Piece] = []  # The frames of the next chunk.
+        self._waiting_bytes = 0
         self._indexes: dict[int, bytearray] = collections.defaultdict(bytearray)
         self._first_ns = self._last_ns = 0
 
     def add(self, frame: Frame, time_ns: int) -> None:
-        time_ns = max(time_ns, self._last_ns + 1)  # It is what joins a frame's messages.
+        if time_ns <= self._last_ns:  # It is what joins a frame's messages.
+            time_ns = self._last_ns + 1
         messages, sequence = self._encoder.encode(frame, time_ns), frame.seq & 0xFFFF_FFFF
         self._first_ns, self._last_ns = self._first_ns or time_ns, time_ns
         pieces: list[Piece] = []
-        offset = len(self._waiting)
+        offset = self._waiting_bytes
         for channel, size, body in messages:
             length = MESSAGE_HEAD.size + size
             pieces.append(
@@ -228,10 +231,11 @@ class _Track:
             pieces += body
             self._indexes[channel] += _INDEX_ENTRY.pack(time_ns, offset)
             offset += RECORD_HEAD.size + length
-        if offset - len(self._waiting) >= _CHUNK_BYTES // 4:
+        if offset - self._waiting_bytes >= _CHUNK_BYTES // 4:
             self._end_chunk(pieces, may_queue=False)  # Straight from the lane's memory.
             return
-        self._waiting += b"".join(pieces)
+        self._waiting.append(b"".join(pieces))
+        self._waiting_bytes = offset
         if offset >= _CHUNK_BYTES:
             self.flush()
 
@@ -240,9 +244,10 @@ class _Track:
             self._end_chunk([], may_queue=not wait)
 
     def _end_chunk(self, last_frame: list[Piece], *, may_queue: bool) -> None:
-        pieces = [self._waiting, *last_frame]
+        is_tiny = len(self._waiting) > _MAX_SEPARATE_FRAMES  # One more copy then costs less.
+        pieces = [*([b"".join(self._waiting)] if is_tiny else self._waiting), *last_frame]
         first_ns, indexes = self._first_ns, self._indexes
-        self._waiting, self._first_ns = bytearray(), 0
+        self._waiting, self._waiting_bytes, self._first_ns = [], 0, 0
         self._indexes = collections.defaultdict(bytearray)
         size, crc = sum(map(len, pieces)), 0
         for piece in pieces:

@@ -38,6 +38,8 @@ MALFORMED = ValueError, struct.error, McapError
 
 _LARGE_BYTES = 64 << 20
 _BLOCK_BYTES = 1 << 20
+_MAX_CHUNK_RECORDS = 1_000_000
+_BYTES_PER_RECORD = 400  # Of the objects that stand for it.
 # Chunks that overlap in time are in memory together. Past both limits, the file is refused.
 _MAX_OPEN_CHUNKS, _MAX_OPEN_BYTES = 64, 2 << 30
 _FOOTER = struct.Struct("<BQQQI")  # A record's head, where the summary and its offsets are, a CRC.
@@ -77,7 +79,8 @@ class McapFile:
             raise
         self._table = np.frombuffer(self._spans, np.uint64).reshape(-1, 5)
         self._order = np.argsort(self._table[:, 0], kind="stable")
-        timed = self._table[:, :2]
+        self.is_empty = not self._spans
+        timed = self._table[self._table[:, 1] > 0, :2]  # A chunk with no message has no times.
         self.first_ns, self.last_ns = (int(timed.min()), int(timed.max())) if timed.size else (0, 0)
 
     def close(self) -> None:
@@ -109,7 +112,7 @@ class McapFile:
                 return
             found, size = [], 0
             for opcode, content in self._records_of_span(offset, length):
-                size += len(content)
+                size += len(content) + _BYTES_PER_RECORD
                 if opcode == Opcode.MESSAGE:
                     channel, _, time_ns, _ = MESSAGE_HEAD.unpack_from(content)
                     if channel in wanted and start_ns <= time_ns < end_ns:
@@ -194,9 +197,8 @@ class McapFile:
     def _add_span(self, span: list[int], channels: frozenset[int]) -> None:
         if span[2] + span[3] > self._size:
             raise ValueError("its index points past its end")
-        if span[1]:  # A chunk with no message has no times.
-            number = self._channel_sets.setdefault(channels, len(self._channel_sets))
-            self._spans.extend([*span, number])
+        number = self._channel_sets.setdefault(channels, len(self._channel_sets))
+        self._spans.extend([*span, number])
 
     def _note(self, opcode: int, content: bytes | memoryview) -> None:
         if opcode == Opcode.SCHEMA:
@@ -228,12 +230,15 @@ class McapFile:
 
 def _records_in(data: memoryview) -> Iterator[tuple[int, memoryview]]:
     start = 0
-    while start < len(data):
+    for _ in range(_MAX_CHUNK_RECORDS):
+        if start == len(data):
+            return
         opcode, length = RECORD_HEAD.unpack_from(data, start)
         start += RECORD_HEAD.size + length
         if opcode == 0 or start > len(data):
             raise ValueError("a record has an impossible type or length")
         yield opcode, data[start - length : start]
+    raise ValueError(f"a chunk has {_MAX_CHUNK_RECORDS:,} records or more")
 
 
 def _unpacked(chunk: memoryview) -> memoryview:

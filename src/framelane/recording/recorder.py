@@ -26,6 +26,7 @@ from framelane.recording.archive import Archive, LaneOutput
 _TICK_S = 0.1
 _SEARCH_GAP_S = 0.01
 _SYNC_GAP_S = 1.0
+_SYNC_BYTES = 16 << 20  # So that the disk does not idle while much waits for it.
 _FLUSH_GAP_NS = 400_000_000
 _DROP_DEPTH = 32
 
@@ -156,15 +157,16 @@ class Recorder:
 
     def _keep_house(self, lanes_over: threading.Event) -> None:
         """What waits for the disk, and so must not be on a thread that a writer waits for."""
-        synced = time.monotonic()
+        synced, synced_bytes = time.monotonic(), 0
         with self._ending_all_on_failure():
             while not lanes_over.wait(_TICK_S):
                 with self._lock:
                     now = self._archive.index_at(time.monotonic_ns())
                     oldest = min(self._positions.values(), default=now)
                 self._archive.finish_before(oldest)
-                if time.monotonic() - synced >= _SYNC_GAP_S:
-                    synced = time.monotonic()
+                size = self._archive.size
+                if time.monotonic() - synced >= _SYNC_GAP_S or size - synced_bytes >= _SYNC_BYTES:
+                    synced, synced_bytes = time.monotonic(), size
                     self._archive.sync()
 
     def _record(self, reader: Reader, path: str) -> None:
@@ -209,7 +211,10 @@ class Recorder:
                 tally.dropped += frame.dropped
                 # The lane's own stamp: timestamp_ns may be on any clock, and the time of reading
                 # would show the disk's pauses. From a VM it is an estimate, which may jump.
-                published_ns = max(published_ns, min(published_ns_of(frame), time.monotonic_ns()))
+                if (stamp_ns := published_ns_of(frame)) > now_ns:
+                    stamp_ns = min(stamp_ns, time.monotonic_ns())
+                if stamp_ns > published_ns:
+                    published_ns = stamp_ns
                 if published_ns > self._end_ns:
                     return
                 if (number := next(self._numbers)) <= self._max_frames:

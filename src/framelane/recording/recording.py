@@ -85,6 +85,8 @@ class Recording:
         self._end_ns = self._start_ns + round(
             min(math.inf if seconds is None else seconds, 1e11) * 1e9
         )
+        if start == 0:  # In simulated time, a chunk may have only messages of the time 0.
+            self._start_ns = 0
 
     def __iter__(self) -> Iterator[tuple[str, Frame]]:
         return ((each.lane, _as_frame(each)) for each in self.recorded_frames())
@@ -157,7 +159,7 @@ class Recording:
                 roles[number] = by_topic[channel.topic], channel.type
         if not roles and self.skipped:
             raise self._error(f"has no lanes and no ROS 2 images, only {_listed(self.skipped)}")
-        if not roles or not self._source.last_ns:
+        if not roles or self._source.is_empty:
             raise self._error(
                 "holds no frame" if self.is_finished else "was cut short before its first frame"
             )
