@@ -24,7 +24,7 @@ def metrics(
         typer.Option("--keep", metavar="SECONDS", help="How long to list what died or closed."),
     ] = 3600,
 ) -> None:
-    """Serve the figures of lanes, readers and servers to Prometheus, until Ctrl-C.
+    """Serve the figures of lanes and servers to Prometheus.
 
     \b
     Examples:
