@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -24,6 +25,10 @@ def describe_batch(batch, metas):
         raise ValueError("negative")
     names = [f"{name} {meta}" for name, meta in zip(batch["name"], metas, strict=True)]
     return {"twice": batch["x"] * 2, "name": names, "size": [len(names)] * len(names)}
+
+
+def optimization(_):
+    return sys.flags.optimize
 
 
 def slowly_double(x):

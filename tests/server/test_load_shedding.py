@@ -8,11 +8,14 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 from servers import PATIENCE_S
 from support.processes import eventually
 
 import framelane as fl
+from framelane.serving.server.connection import ClientConnection
+from framelane.serving.server.scheduler import Scheduler
 
 
 class Gate:
@@ -68,6 +71,20 @@ def test_expired_and_cancelled_calls_never_start(max_batch):
         assert gate.seen == (["hold", "kept"] if max_batch is None else [["hold"], ["kept"]])
 
 
+def test_a_call_that_was_slow_to_copy_never_starts_after_its_timeout():
+    class SlowToCopy:
+        def __array__(self, *args, **kwargs):
+            time.sleep(0.5)
+            return np.zeros(1)
+
+    with held() as (gate, _, client):
+        with pytest.raises(fl.Timeout):
+            client.call(SlowToCopy(), timeout=0.6)
+        gate.opened.set()
+        assert client.call("next", timeout=PATIENCE_S) == "next"
+        assert len(gate.seen) == 2
+
+
 def test_an_interrupted_call_never_starts():
     with held() as (gate, server, client):
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -100,6 +117,30 @@ def test_with_no_queue_a_call_needs_an_idle_worker():
 def test_calls_in_turn_are_never_refused():
     with fl.Server("m", lambda x: x, max_queue=0), fl.Client("m") as client:
         assert [client.call(n, timeout=PATIENCE_S) for n in range(2000)] == list(range(2000))
+
+
+@pytest.mark.parametrize("divisor", [0, 1])
+def test_a_worker_that_has_replied_counts_as_free(monkeypatch, divisor):
+    def reply_and_stall(*arguments, reply=ClientConnection.reply):
+        reply(*arguments)
+        time.sleep(0.02)
+
+    monkeypatch.setattr(ClientConnection, "reply", reply_and_stall)
+    with fl.Server("m", lambda n: 1 / n, max_queue=0) as server, fl.Client("m") as client:
+        for _ in range(5):
+            client.submit(divisor).exception(PATIENCE_S)
+        assert (server.stats().calls, server.stats().refused) == (5, 0)
+
+
+def test_the_queues_thread_ends_though_a_worker_comes_after_the_stop():
+    scheduler = Scheduler(None, None, 1)
+    guard = threading.Thread(target=scheduler.guard_queue, daemon=True)
+    guard.start()
+    scheduler.stop()
+    assert scheduler.next_batch("worker", lambda _: None) == []
+    guard.join(PATIENCE_S)
+    assert not guard.is_alive()
+    scheduler.readers.close()
 
 
 @pytest.mark.parametrize("max_queue", [None, 8])
@@ -150,14 +191,23 @@ def test_submit_keeps_calls_while_there_is_no_server():
     assert isinstance(left.exception(PATIENCE_S), fl.Closed)
 
 
-def test_map_keeps_every_worker_busy_and_the_order():
+def test_a_kept_call_is_safe_from_changes_whatever_copy_says():
+    with fl.Client("m", wait=False) as client:
+        future = client.submit(value := {"x": np.ones(1)}, copy=False)
+        value["x"][0] = 7
+        with fl.Server("m", lambda x: x):
+            assert future.result(PATIENCE_S)["x"] == 1
+
+
+@pytest.mark.parametrize("max_queue", [None, 0])
+def test_map_keeps_every_worker_busy_and_the_order(max_queue):
     all_busy = threading.Barrier(3)
 
     def work(n):
         all_busy.wait(PATIENCE_S)
         return n * n
 
-    with fl.Server("m", work, workers=3), fl.Client("m") as client:
+    with fl.Server("m", work, workers=3, max_queue=max_queue), fl.Client("m") as client:
         assert list(client.map(range(300))) == [n * n for n in range(300)]
 
 

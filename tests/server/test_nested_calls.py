@@ -74,6 +74,7 @@ def test_requests_of_another_form_are_another_batch():
     [
         (lambda x: {"all": " ".join(x)}, r'one str at ["all"]'),
         (lambda x: {"outputs": ["boxes", "scores"]}, r'list of 2 at ["outputs"]'),
+        (lambda x: {name: np.ones(2) for name in x}, "shape (2,) at"),
         (lambda x: (x, np.zeros((2, len(x)))), "shape (2, 1) at [1]"),
     ],
 )

@@ -172,6 +172,29 @@ def test_a_function_of_the_main_script_needs_a_guard(tmp_path, guard):
         assert '__name__ == "__main__"' in result.stderr
 
 
+@pytest.mark.parametrize("source", ["-", "-c"])
+def test_processes_start_as_their_server_did(tmp_path, source):
+    (tmp_path / "queue.py").write_text("raise ImportError('not on the path of the server')")
+    script = (
+        "import multiprocessing, functions, framelane as fl\n"
+        "with fl.Server('m', functions.optimization, processes=2), fl.Client('m') as client:\n"
+        "    print(client.call(0), multiprocessing.get_start_method(allow_none=True))\n"
+    )
+    script = f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}\n{script}"
+    command = [sys.executable, "-O", source, script]
+    options = {"capture_output": True, "text": True, "timeout": 60}
+    result = subprocess.run(command, input=script, cwd=tmp_path, **options)
+    assert (result.stdout, result.stderr) == ("1 None\n", "")
+
+
+def test_a_closed_server_keeps_no_descriptor():
+    fl.Server("m", functions.act).close()
+    before = len(descriptors())
+    (server := fl.Server("m", functions.act, processes=1)).close()
+    eventually(lambda: len(descriptors()) <= before)
+    server.close()
+
+
 @pytest.mark.slow
 def test_a_profile_of_the_server_has_its_processes(tmp_path):
     with fl.Server("m", functions.spin, processes=2) as server, fl.Client("m") as client:

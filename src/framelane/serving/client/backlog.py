@@ -55,6 +55,8 @@ class Backlog:
         while True:
             self._news.clear()
             with self._lock:
+                if not self.is_sender():  # Ctrl-C struck as it started, so another may follow.
+                    return
                 if not self._calls:
                     self._thread, self._next_expiry = None, math.inf
                     self._emptied.set()

@@ -131,7 +131,7 @@ class Client:
         if not backlog and (connection := self._send_if_connected(call, data, meta)):
             connection.calls.summon_receiver(call.deadline)
         else:
-            backlog.add(call, *_kept(data, meta, copy), self._send_later)
+            backlog.add(call, *_kept(data, meta), self._send_later)
         return future
 
     def map(self, values: Iterable[Any], *, timeout: float | None = None) -> Iterator[Any]:
@@ -167,7 +167,7 @@ class Client:
         call, future = self._new_future_call(timeout, copy)
         sent = self._try_to_send(call, data, meta)
         if isinstance(sent, Future):  # Other tasks may reuse the arguments while this one waits.
-            data, meta = _kept(data, meta, copy)
+            data, meta = _kept(data, meta)
         while isinstance(sent, Future):
             change = asyncio.wrap_future(sent)
             try:
@@ -259,7 +259,7 @@ class Client:
         return change
 
 
-def _kept(data: Any, meta: Any, copy: bool) -> tuple[Any, Any]:
+def _kept(data: Any, meta: Any) -> tuple[Any, Any]:
     """The arguments of a call that has to wait, safe from later changes to them."""
     kept_meta = None if meta is None else msgspec.Raw(encode_meta(meta))
-    return snapshot(data) if copy else data, kept_meta
+    return snapshot(data), kept_meta

@@ -1,7 +1,6 @@
 """A client's connection to one server: a socket, a lane for requests and a lane for replies."""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable
@@ -29,6 +28,8 @@ from framelane.serving.wire import (
     Stopping,
     afresh,
 )
+
+_ABOUT_NOW_S = 0.001
 
 
 class ServerConnection:
@@ -98,9 +99,11 @@ class ServerConnection:
                 packed = self._sharing.pack(data, meta) if may_share else None
                 if packed is not None:
                     (data, meta, call.blocks), tag = packed, tag | FLAG
-                call.cancel = functools.partial(self._cancel, call.tag, call.deadline)
+                call.cancel = self._cancel
                 self._requests.write(data, meta=meta, timestamp_ns=tag, timeout=left)
                 sent = True
+                if left is not None and self._has_our_clock:  # It counts from the end of the copy.
+                    call.expires_on_server = time.monotonic() + left
         except Closed:
             if self.ending is None:  # It is about `data`, then.
                 raise
@@ -109,11 +112,11 @@ class ServerConnection:
                 self.calls.withdraw(call)
         return sent
 
-    def _cancel(self, tag: int, deadline: float) -> None:
-        is_known = self._has_our_clock and time.monotonic() >= deadline
-        if not is_known and tag in self.calls.in_flight:
+    def _cancel(self, call: Call) -> None:
+        is_known = time.monotonic() >= call.expires_on_server - _ABOUT_NOW_S
+        if not is_known and self.calls.in_flight.get(call.tag) is call:
             with contextlib.suppress(Error):  # Then it runs, and its reply is dropped.
-                self._requests.write({}, timestamp_ns=-tag, timeout=0)
+                self._requests.write({}, timestamp_ns=-call.tag, timeout=0)
 
     def pass_on(self, profile: Profile, socket: Descriptor) -> None:
         wire.send(self._channel, profile, [socket.fileno()])

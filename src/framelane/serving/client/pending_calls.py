@@ -39,6 +39,7 @@ class Call:
         "cancel",
         "copy",
         "deadline",
+        "expires_on_server",
         "future",
         "mailbox",
         "tag",
@@ -57,7 +58,8 @@ class Call:
         self.mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.wanted = True
         self.tag = 0
-        self.cancel: Callable[[], None] | None = None  # Tells its server, once it has been sent.
+        self.cancel: Callable[[Call], None] | None = None  # Tells the server that has it.
+        self.expires_on_server = math.inf
         self.blocks: object = None  # Shared memory that must live until the reply.
 
     def time_left(self) -> float | None:
@@ -66,7 +68,7 @@ class Call:
     def give_up(self) -> None:
         cancel, self.cancel = self.cancel, None
         if cancel is not None:
-            cancel()
+            cancel(self)
 
     def deliver(self, outcome: Any) -> None:
         if self.future is None:

@@ -24,7 +24,7 @@ from framelane.serving.server.worker import Task
 
 
 def main() -> None:
-    setup_fd, lifeline_fd, channel_fd, memory_fd = fds = list(map(int, sys.argv[1:]))
+    setup_fd, lifeline_fd, channel_fd, memory_fd = fds = list(map(int, sys.argv[1:5]))
     for fd in fds:
         os.set_inheritable(fd, False)
     die_with(socket.socket(fileno=lifeline_fd))
@@ -33,9 +33,9 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     channel = Channel(Descriptor(channel_fd))
     with socket.socket(fileno=setup_fd) as setup, setup.makefile("rb") as orders:
-        main_script, recipe = pickle.load(orders)
+        recipe = pickle.load(orders)
         try:
-            state = _open(main_script, recipe, memory_fd)
+            state = _open(recipe, memory_fd)
         except BaseException as error:
             setup.sendall(pickle.dumps((recipe.device, _for_the_server(error))))
             sys.exit(1)
@@ -46,10 +46,10 @@ def main() -> None:
     sys.exit(state.failure is not None)
 
 
-def _open(main_script: dict[str, Any], recipe: Recipe, memory_fd: int) -> ServerState:
+def _open(recipe: Recipe, memory_fd: int) -> ServerState:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # So that a script with no guard fails, and starts no server.
-    multiprocessing.spawn.prepare(main_script)
+    multiprocessing.spawn.prepare(recipe.main)
     given = pickle.loads(recipe.pickled)
     del process._inheriting
     original = built(*given)

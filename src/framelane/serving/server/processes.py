@@ -10,6 +10,7 @@ import itertools
 import math
 import multiprocessing
 import multiprocessing.spawn
+import os
 import pickle
 import queue
 import select
@@ -34,19 +35,34 @@ from framelane.serving.server.worker import FailedElsewhere
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 10.0
 _STEADY_S = 10.0  # A process that lived so long, or answered a call, is replaced at once.
 _PATIENCE_S = 5.0
-_START = "from framelane.serving.server.process_main import main; main()"
+_START = (  # After four descriptors comes the server's sys.path, where it found framelane.
+    "import sys; sys.path[:] = sys.argv[5:]; "
+    "from framelane.serving.server.process_main import main; main()"
+)
 
 
 class Recipe(NamedTuple):
     """What a process needs in order to serve."""
 
     address: Address
+    main: dict[str, Any]  # From `describe_main`.
     pickled: bytes  # The function and `setup`, of which one is None.
     device: str
     arrays: str | None
     workers: int
     copy: bool
     with_meta: bool
+
+
+def describe_main() -> dict[str, Any]:
+    """What lets a process import the main script as `multiprocessing` would."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    data = multiprocessing.spawn.get_preparation_data("framelane-worker")
+    multiprocessing.set_start_method(method, force=True)  # Asking for the data has chosen one.
+    del data["authkey"], data["start_method"]
+    if not os.path.isfile(data.get("init_main_from_path", "")):  # It came from stdin or a pipe.
+        data.pop("init_main_from_path", None)
+    return data
 
 
 def pickle_function(function: object, setup: object) -> bytes:
@@ -87,7 +103,7 @@ class WorkerProcess:
     def pid(self) -> int | None:
         """None unless it is ready."""
         process = self._process
-        return process.pid if process and self._is_usable() else None
+        return process.pid if process and self.is_usable() else None
 
     def start(self) -> None:
         self._thread.start()
@@ -99,9 +115,9 @@ class WorkerProcess:
 
     def wait_until_usable(self) -> None:
         """Or until the server stops."""
-        if not self._is_usable():
+        if not self.is_usable():
             with self._changed:
-                self._changed.wait_for(lambda: self._is_stopping or self._is_usable())
+                self._changed.wait_for(lambda: self._is_stopping or self.is_usable())
 
     def function_for(self, thread: int) -> Callable[..., Any]:
         return functools.partial(self._call, thread)
@@ -130,8 +146,10 @@ class WorkerProcess:
     def join(self) -> None:
         if self._thread.is_alive():
             self._thread.join()
+        self._begun = self._begun.copy()  # The view would keep the block.
+        self._memory.close()
 
-    def _is_usable(self) -> bool:
+    def is_usable(self) -> bool:
         connection = self._connection
         return connection is not None and connection.is_established and connection.ending is None
 
@@ -173,7 +191,7 @@ class WorkerProcess:
                         has_started = True
                         self._started.put(None)
                     with self._changed:
-                        self._changed.wait_for(lambda: not self._is_usable() or self._is_closing)
+                        self._changed.wait_for(lambda: not self.is_usable() or self._is_closing)
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(_PATIENCE_S)
                 news = f"its process {process.pid} {describe_exit(process.returncode)}"
@@ -204,7 +222,9 @@ class WorkerProcess:
             for end in [*theirs, setup, lifeline, channel]:
                 stack.callback(end.close)
             fds = [end.fileno() for end in [*theirs, self._memory]]
-            command = [sys.executable, "-c", _START, *map(str, fds)]
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            arguments = map(str, [*fds, *self._recipe.main["sys_path"]])
+            command = [sys.executable, *flags, "-c", _START, *arguments]
             with self._changed:
                 if self._is_stopping:
                     raise Error("the server is stopping")
@@ -216,7 +236,7 @@ class WorkerProcess:
             for end in theirs:
                 end.close()
             try:
-                setup.sendall(pickle.dumps((_main_script(), self._recipe)))
+                setup.sendall(pickle.dumps(self._recipe))
                 with setup.makefile("rb") as answers:
                     self.device, failure = pickle.load(answers)
                 if failure is not None:
@@ -241,7 +261,7 @@ class WorkerProcess:
 
         self._control.call(connect)
         with self._changed:
-            self._changed.wait_for(lambda: self._is_usable() or self._has_ended())
+            self._changed.wait_for(lambda: self.is_usable() or self._has_ended())
 
     def _has_ended(self) -> bool:
         return self._connection is None or self._connection.ending is not None
@@ -255,11 +275,3 @@ class WorkerProcess:
         if not self._control.inherited:
             with self._changed:
                 self._changed.notify_all()
-
-
-def _main_script() -> dict[str, Any]:
-    """What lets a process import the main script as `multiprocessing` would."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    data = multiprocessing.spawn.get_preparation_data("framelane-worker")
-    multiprocessing.set_start_method(method, force=True)  # Asking for the data has chosen one.
-    return {key: value for key, value in data.items() if key not in ("authkey", "start_method")}

@@ -17,9 +17,9 @@ class ResultForm(NamedTuple):
 
     kind: object
     lists: tuple[Path, ...]  # Where it has one with an item for each request.
-    lengths: tuple[int, ...]  # Of its tuples and dicts.
-    # The batch size, if a tuple is as long, or an array has it as a later axis, or each item of a
-    # list as its first.
+    keys: tuple[tuple[Any, ...], ...]  # Of its dicts and tuples.
+    # The batch size, if a dict or tuple is as long, or an array has it as a later axis, or each
+    # item of a list as its first.
     repeated_size: int | None
 
 
@@ -59,7 +59,7 @@ class Result:
     def __init__(self, value: Any, size: int | None) -> None:
         self._size = size
         self._lists: list[Path] = []
-        self._lengths: list[int] = []
+        self._keys: list[tuple[Any, ...]] = []
         self._repeats = False
         self._template: Any
         parts: tuple[Any, list[Any], list[Path]]
@@ -75,7 +75,7 @@ class Result:
     def form(self, kind: object) -> ResultForm:
         """After `divide`."""
         repeated_size = self._size if self._repeats else None
-        return ResultForm(kind, tuple(self._lists), tuple(self._lengths), repeated_size)
+        return ResultForm(kind, tuple(self._lists), tuple(self._keys), repeated_size)
 
     def _divide(self, part: Any, path: Path, fetched: list[HostSource], size: int) -> list[Any]:
         if type(part) is ArrayAt:
@@ -89,10 +89,10 @@ class Result:
                 f"the function returned one {type(part).__name__}{_at(path)} for a whole batch. "
                 "Return a list, with one for each request."
             )
-        keys = list(part if type(part) is dict else range(len(part)))
-        self._lengths.append(len(keys))
-        # `tuple(batch)` would otherwise give each client a column of everybody's rows.
-        self._repeats |= 1 < size == len(keys) and not isinstance(keys[0], str)
+        keys = tuple(part if type(part) is dict else range(len(part)))
+        self._keys.append(keys)
+        # With an entry for each request, each client would get a column of everybody's rows.
+        self._repeats |= 1 < size == len(keys)
         columns = [self._divide(part[key], (*path, key), fetched, size) for key in keys]
         rows = [tuple([column[row] for column in columns]) for row in range(size)]
         return [dict(zip(keys, row, strict=True)) for row in rows] if type(part) is dict else rows

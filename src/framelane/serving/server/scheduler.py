@@ -34,6 +34,8 @@ class Scheduler:
         self._turn = threading.Lock()
         self._nobody_reads = threading.Event()  # Only with `max_queue`.
         self._idle: set[object] = set()
+        # Workers that send replies. A client may call again before they are back, so they are free.
+        self.answering: set[object] = set()
         self._returning = collections.deque[tuple[Sender, int]](maxlen=min(self._limit, 1024))
         # In the order in which they are next served. No queue is empty.
         self._queues: dict[Sender, list[Request]] = {}
@@ -63,7 +65,8 @@ class Scheduler:
         self._idle.add(worker)
         with self._turn:
             self._idle.discard(worker)
-            if self.max_queue is not None:
+            self.answering.discard(worker)
+            if self.max_queue is not None and not self.is_stopping:
                 self._nobody_reads.clear()
             self._collect(0 if self.queued or self._given_back else None)
             while not self.is_stopping:
@@ -99,7 +102,7 @@ class Scheduler:
             finally:
                 self._turn.release()
         now_ns = time.monotonic_ns()
-        return not any(r.is_cancelled or r.deadline_ns <= now_ns for r in batch)
+        return not any(r.is_cancelled or r.client.is_gone or r.deadline_ns <= now_ns for r in batch)
 
     def give_back(self, batch: list[Request]) -> None:
         """Requests that have not begun. They go first."""
@@ -190,7 +193,8 @@ class Scheduler:
 
     def _refuse_excess(self, max_queue: int) -> None:
         """The client with the most calls waiting loses its newest, so that it starves no other."""
-        for _ in range(self.queued - max_queue - len(self._idle) * self._limit):
+        free = len(self.answering | self._idle)
+        for _ in range(self.queued - max_queue - free * self._limit):
             if self._late:
                 request = self._late.pop()
             else:

@@ -14,7 +14,7 @@ from framelane.errors import Closed
 from framelane.lane.address import parse_socket_address, resolve_group
 from framelane.serving.server.backends.choice import choose
 from framelane.serving.server.function import adapted, built
-from framelane.serving.server.processes import Recipe, pickle_function
+from framelane.serving.server.processes import Recipe, describe_main, pickle_function
 from framelane.serving.server.results import CheckedForms
 from framelane.serving.server.scheduler import Scheduler
 from framelane.serving.server.state import ServerState
@@ -109,9 +109,9 @@ class Server:
         else:
             count, pickled = max(processes, len(devices)), pickle_function(fn, setup)
             threads = min(workers or max(cpus // count, 1), MAX_IN_FLIGHT)
-            options = arrays, threads, copy, with_meta
+            main, options = describe_main(), (arrays, threads, copy, with_meta)
             recipes = [
-                Recipe(self._address, pickled, devices[n % len(devices)], *options)
+                Recipe(self._address, main, pickled, devices[n % len(devices)], *options)
                 for n in range(count)
             ]
 
@@ -124,10 +124,7 @@ class Server:
                 (host,), checked = choose(["cpu"], None, None, None, copy=False), CheckedForms()
                 shared = max_batch, with_meta, checked
                 team = [
-                    (
-                        Task(self._address.name, p.function_for(n), *shared, p.wait_until_usable),
-                        host,
-                    )
+                    (Task(self._address.name, p.function_for(n), *shared, p), host)
                     for p in state.start_processes(recipes)
                     for n in range(threads)
                 ]

@@ -215,9 +215,11 @@ class ServerState:
         return channel.close()
 
     def _admit(self, channel: Channel) -> None:
-        running, max_queue = len(self._tallies) * (self._max_batch or 1), self._scheduler.max_queue
+        workers, max_queue = len(self._tallies), self._scheduler.max_queue
         # Some more than can run, so that a slow call holds up no worker.
-        busy = 4 * running if max_queue is None else min(4 * running, max(max_queue, 1))
+        busy = 4 * workers * (self._max_batch or 1)
+        if max_queue is not None:
+            busy = min(busy, max(max_queue, workers))
         client = ClientConnection(
             self.control,
             self.address,

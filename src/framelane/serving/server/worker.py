@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,6 +31,13 @@ class FailedElsewhere(Exception):
         self.failure, self.died = failure, died
 
 
+class Process(Protocol):
+    """The worker process that runs the function."""
+
+    def is_usable(self) -> bool: ...
+    def wait_until_usable(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Task:
     """What a worker does."""
@@ -40,7 +47,7 @@ class Task:
     max_batch: int | None
     with_meta: bool
     checked: CheckedForms = field(default_factory=CheckedForms)
-    wait_until_usable: Callable[[], object] | None = None
+    process: Process | None = None
 
     @functools.cached_property
     def batches(self) -> bool:
@@ -91,8 +98,9 @@ class Worker:
             self._scheduler.give_back(self._give_up_ahead())
             self._answer_last()
         (batch, inputs), self._ahead = self._ahead, ([], None)
-        if self._task.wait_until_usable is not None:
-            self._task.wait_until_usable()
+        if (process := self._task.process) is not None and not process.is_usable():
+            self._scheduler.answering.discard(self)
+            process.wait_until_usable()
         batch = batch or self._scheduler.next_batch(self, self._backend.anticipate)
         if batch:
             self._count(batch, time.monotonic_ns(), +1)
@@ -113,6 +121,7 @@ class Worker:
             launched = self._launch(batch, inputs)
             if self._unanswered is not None:
                 self._answer_last()
+                self._scheduler.answering.discard(self)
             if may_overlap and self._finds_next_in_time(launched):
                 self._unanswered = launched
             else:
@@ -133,6 +142,7 @@ class Worker:
 
     def _launch(self, batch: list[Request], inputs: Pending[list[Any]] | None) -> _Launched:
         task, backend, clock = self._task, self._backend, time.monotonic_ns
+        self._scheduler.answering.discard(self)
         began = clock()
         arrays = (inputs or backend.stage(batch, task.batches))()
         if backend.copies_asynchronously and not self._ahead[0] and self._unanswered is None:
@@ -189,6 +199,7 @@ class Worker:
             self._task.checked.add(launched.result.form(batch[0].kind))
             trial_ns = clock() - tried
             tally.compute_ns += trial_ns
+        self._scheduler.answering.add(self)
         for request, reply in zip(batch, replies, strict=True):
             try:
                 request.client.reply(request.tag, reply)
@@ -256,5 +267,6 @@ class Worker:
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self._tally.failures += 1
+        self._scheduler.answering.add(self)
         failure = error.failure if isinstance(error, FailedElsewhere) else error
         request.client.fail(request.tag, failure)
