@@ -55,6 +55,10 @@ _SERVER: _Table = (
     ("queued_calls", "queued", "Calls that wait for a worker."),
     ("calls_total", "calls", "Calls served."),
     ("failed_calls_total", "failures", "Calls that got a RemoteError."),
+    ("expired_calls_total", "expired", "Calls whose timeout passed in the queue."),
+    ("cancelled_calls_total", "cancelled", "Calls that their client gave up in the queue."),
+    ("refused_calls_total", "refused", "Calls that found the queue full."),
+    ("restarts_total", "restarts", "Worker processes that died."),
     ("received_bytes_total", "bytes_received", "Bytes of the calls' arrays."),
     ("queue_seconds_total", "queue_s", "Time that calls waited for a worker."),
     ("copy_seconds_total", "copy_s", "Time that batches spent being copied."),
@@ -139,4 +143,7 @@ def _add_server(samples: _Samples, server: Server) -> None:
     facts = {"pid": str(server.pid), "device": ",".join(dict.fromkeys(server.devices))}
     samples.add("server_info", "The server's process and devices.", labels | facts, 1)
     samples.add_table("server", _SERVER, labels, server)
+    if server.processes or server.restarts:
+        about = "Worker processes that are ready."
+        samples.add("server_processes", about, labels, len(server.processes))
     samples.add("server_batches_total", "Batches run.", labels, sum(server.batch_sizes.values()))

@@ -103,6 +103,11 @@ class Server(msgspec.Struct, kw_only=True):
     queue_s: float
     copy_s: float
     compute_s: float
+    expired: int = 0
+    cancelled: int = 0
+    refused: int = 0
+    processes: list[int] = []  # The pids of the worker processes that are ready.
+    restarts: int = 0
     calls_per_s: float | None = None
     bytes_per_s: float | None = None
     mean_batch: float | None = None

@@ -15,6 +15,7 @@ class Column(NamedTuple):
     worth: int  # The lowest goes first.
     align: Literal["left", "right"] = "right"
     width: int = 0  # At least, so that changing figures do not move their neighbours.
+    optional: bool = False  # Left out while no row has it.
 
 
 Row = dict[str, Text]  # By the column's title. A missing cell is blank.
@@ -26,6 +27,7 @@ def cell(text: object, style: str = "") -> Text:
 
 def lay_out(columns: Sequence[Column], rows: Sequence[Row], width: int) -> list[Text]:
     """The heading, and a line for each row. The first column holds names, and may be cut."""
+    columns = [c for c in columns if not c.optional or any(c.title in row for row in rows)]
     rows = [{column.title: Text(column.title) for column in columns}, *rows]
     widths = {
         column: max(

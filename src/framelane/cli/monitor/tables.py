@@ -59,6 +59,11 @@ _SERVER_COLUMNS = (
     Column("WAIT", 6, width=8),
     Column("COMPUTE", 8, width=8),
     Column("FAILED", 7),
+    Column("EXPIRED", 7, optional=True),
+    Column("CANCELLED", 4, optional=True),
+    Column("REFUSED", 7, optional=True),
+    Column("PROCESSES", 4, optional=True),
+    Column("RESTARTS", 7, optional=True),
 )
 _UNREACHABLE_COLUMNS = (
     Column("ADDRESS", 0, "left"),
@@ -171,7 +176,16 @@ def _collector_rows(lane: Lane) -> Iterator[Row]:
 
 
 def _server_row(server: Server) -> Row:
-    return {
+    rare = {
+        "EXPIRED": (server.expired, "yellow"),
+        "CANCELLED": (server.cancelled, ""),
+        "REFUSED": (server.refused, "yellow"),
+        "RESTARTS": (server.restarts, "red"),
+    }
+    row = {title: cell(count, style) for title, (count, style) in rare.items() if count}
+    if server.processes or server.restarts:
+        row["PROCESSES"] = cell(len(server.processes), "" if server.processes else "red")
+    return row | {
         "SERVER": cell(server.name, "bold cyan"),
         "PID": _pid(server.pid),
         "DEVICE": cell(",".join(dict.fromkeys(server.devices)), "cyan"),
