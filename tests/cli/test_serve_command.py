@@ -173,3 +173,28 @@ def test_serve_help_has_an_example_and_loads_no_runtime():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"cuda", "onnxruntime", "pyopencl", "rich.console", "torch"}
+
+
+@pytest.mark.parametrize("target", ["mine", "broken:f", "mine:size", "absent.onnx"])
+def test_a_bad_target_gets_the_same_line_with_processes(target):
+    assert refusal("model", target, "--processes", "2") == refusal("model", target)
+
+
+def test_with_processes_only_they_import_the_target(serve):
+    Path("pids.py").write_text(
+        "import os\nopen(f'{os.getpid()}.pid', 'w').close()\ndef pid(_): return os.getpid()"
+    )
+    process = serve("pids:pid", "--processes", "2")
+    importers = {int(path.stem) for path in Path().glob("*.pid")}
+    assert len(importers - {process.pid}) == len(importers) == 2
+    with fl.Client("model") as client:
+        assert client.call(0, timeout=30) in importers
+    assert "Calls: 1," in stop(process)
+
+
+@pytest.mark.parametrize(
+    "signature", ["(bfloat16[2] x) => (float[2] y)", "(float[2] x) => (bfloat16[2] y)"]
+)
+def test_an_onnx_type_that_numpy_lacks_is_refused_at_the_start(signature):
+    save_model(signature, f"y = Cast<to = {16 if 'bfloat16[2] y' in signature else 1}>(x)")
+    assert "is a tensor(bfloat16)" in refusal("model", "m.onnx")

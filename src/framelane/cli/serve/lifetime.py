@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+from collections.abc import Callable
 
 import typer
 
@@ -11,9 +12,17 @@ from framelane.serving.server.server import Server
 from framelane.serving.stats import ServerStats
 
 
-def serve_until_stopped(server: Server, announcement: str) -> None:
+def serve_until_stopped(
+    server: Server, announcement: str, drain: Callable[[], None] | None
+) -> None:
     """Signals are handled before the announcement, since a script may answer it with one."""
-    stop = StopHandler(server.close)
+
+    def close() -> None:
+        if drain is not None:
+            drain()
+        server.close()
+
+    stop = StopHandler(close)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -30,7 +39,14 @@ def serve_until_stopped(server: Server, announcement: str) -> None:
 
 def _summary(stats: ServerStats) -> str:
     batches = sum(stats.batch_sizes.values())
-    counts = f"Stopped. Calls: {stats.calls}, failed: {stats.failures}, batches: {batches}."
+    rare = {
+        "expired": stats.expired,
+        "cancelled": stats.cancelled,
+        "refused": stats.refused,
+        "restarts": stats.restarts,
+    }
+    others = "".join(f", {what}: {count}" for what, count in rare.items() if count)
+    counts = f"Stopped. Calls: {stats.calls}, failed: {stats.failures}, batches: {batches}{others}."
     if not stats.calls:
         return counts
     times = {"queue": stats.queue_s, "copy": stats.copy_s, "compute": stats.compute_s}

@@ -12,12 +12,16 @@ import typer
 from framelane.errors import Error
 
 
-def load(target: str) -> Callable[..., Any]:
+def check(target: str) -> None:
     module_name, _, path = target.partition(":")
     if not module_name or not path or "/" in module_name:
         raise typer.BadParameter(
             f'"{target}" is neither module:function nor an .onnx file', param_hint="TARGET"
         )
+
+
+def load(target: str) -> Callable[..., Any]:
+    module_name, _, path = target.partition(":")
     sys.path.insert(0, os.getcwd())  # As `python -m` does, and an installed command does not.
     try:
         module = importlib.import_module(module_name)
