@@ -285,6 +285,7 @@ def test_shares_collectors_and_servers_are_covered_and_documented(exporter):
     assert now("reader_latency_seconds_count", lane="sink") == 2
     assert 0.05 <= now("lane_last_frame_age_seconds", lane="sink") < DEADLINE_S
     assert (now("server_batches_total"), now("server_queued_calls")) == (1, 0)
+    assert (now("server_refused_calls_total"), now("server_restarts_total")) == (0, 0)
     manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     names = {sample.name for sample in now.samples}
     assert set(re.findall(r"framelane_[a-z]+_[a-z_]+", manual)) <= names
