@@ -1,10 +1,13 @@
 """write() of a 4K array beside the best bare copy, on x86-64: python -m benchmarks.copying"""
 
+import contextlib
 import ctypes
 import os
 import subprocess
+import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -64,6 +67,31 @@ def main(folder: str) -> None:
         print(f"| {name} | {median / 1e3:,.0f} | {np.median(times['framelane']) / median:.2f} |")
 
 
+def while_busy(folder: str) -> None:
+    """Other programs keep every core but one busy."""
+    source = np.random.default_rng(0).integers(0, 256, SIZE, "uint8")
+    targets, others = [source.copy() for _ in range(2)], len(os.sched_getaffinity(0)) - 1
+
+    def copy() -> None:
+        targets.reverse()
+        np.copyto(targets[0], source)
+
+    with contextlib.ExitStack() as stack:
+        writer = stack.enter_context(fl.Writer(f"{folder}/busy"))
+        for _ in range(others):
+            program = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            stack.callback(program.kill)
+        contenders = {"framelane": partial(writer.write, source), "np.copyto": copy}
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(ROUNDS):
+            for name, run in contenders.items():
+                times[name] += timeit.repeat(run, number=1, repeat=2 * COPIES)
+    print(f"\n| With {others} cores busy | p50 us | p95 us |\n|---|--:|--:|")
+    for name, samples in times.items():
+        print("| {} | {:,.0f} | {:,.0f} |".format(name, *np.percentile(samples, [50, 95]) * 1e6))
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(scratch)
+        while_busy(scratch)

@@ -1,5 +1,6 @@
 """GPU lanes beside torch.multiprocessing and the floors: python -m benchmarks.gpu"""
 
+import importlib.util
 import subprocess
 from functools import partial
 
@@ -10,6 +11,11 @@ from benchmarks import gpu_trips as trips
 from benchmarks.harness import Case, describe_machine, main
 
 ALWAYS = 1e9  # Microseconds of polling.
+HOLOSCAN_HAND_OFF, HOLOSCAN_HOPS = {}, {}
+if importlib.util.find_spec("holoscan"):
+    from benchmarks.holoscan_contenders import HoloscanHandOff, HoloscanHops
+
+    HOLOSCAN_HAND_OFF, HOLOSCAN_HOPS = {"Holoscan": HoloscanHandOff}, {"Holoscan": HoloscanHops}
 
 CASES = [
     Case(
@@ -18,6 +24,8 @@ CASES = [
             "framelane, default settings": gpu.LaneHandOff,
             "framelane, sleeping": partial(gpu.LaneHandOff, spin_us=0),
             "torch.multiprocessing": gpu.TorchHandOff,
+            "floor: torch.from_dlpack alone": gpu.DlpackAlone,
+            **HOLOSCAN_HAND_OFF,
             **({"EGLStream": egl_stream.EglHandOff} if egl_stream.LIBRARY else {}),
         },
     ),
@@ -29,6 +37,7 @@ CASES = [
             "framelane, default settings": hops.LaneHops,
             "framelane, torch.add, protect=False": partial(hops.TorchLaneHops, protect=False),
             "framelane, torch.add, a kept tensor": partial(hops.TorchLaneHops, protect=True),
+            **HOLOSCAN_HOPS,
         },
     ),
     Case(
@@ -54,6 +63,7 @@ CASES = [
                 "floor: bare pinned DMA": partial(trips.BareTrip, pixels),
                 "framelane, polling": partial(trips.LaneTrip, pixels, spin_us=ALWAYS),
                 "framelane, default settings": partial(trips.LaneTrip, pixels),
+                "framelane, a named stream": partial(trips.LaneTrip, pixels, stream=1),
             },
         )
         for size, pixels in {"1080p": gpu.PIXELS, "4K": (2160, 3840)}.items()

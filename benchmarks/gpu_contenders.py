@@ -38,6 +38,23 @@ class LaneHandOff(Contender):
         return frame.timestamp_ns
 
 
+class DlpackAlone(Contender):
+    """A floor: one process makes a tensor of the same frame again and again, with no hand-off."""
+
+    def lead(self, seconds: float) -> list[float]:
+        with fl.Writer("own", device="cuda") as writer, fl.Reader("own") as reader:
+            writer.loan(PIXELS, "int32").publish()
+            frame, clock, times = reader.read(), time.perf_counter_ns, []
+            for _ in range(10_000):
+                start = clock()
+                assert torch.from_dlpack(frame).is_cuda
+                times.append(clock() - start)
+        return times[WARM_UP:]
+
+    def follow(self) -> None:
+        """It has no part."""
+
+
 class TorchHandOff(Contender):
     """SimpleQueue has no feeder thread, and reusing tensors lets torch cache their IPC handles."""
 

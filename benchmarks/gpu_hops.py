@@ -54,6 +54,9 @@ class Hops(Contender):
     def start(self) -> None:
         """Send a frame of zeros."""
 
+    def last_value(self, output: Any) -> int:
+        return int(torch.from_dlpack(output)[-1, -1].item())
+
     def lead(self, seconds: float) -> list[float]:
         self.start()
         times = []
@@ -61,7 +64,7 @@ class Hops(Contender):
             start = time.perf_counter_ns()
             for _ in range(self.BATCH):
                 output = self.hop()
-            assert torch.from_dlpack(output)[-1, -1].item() == 2 * batch * self.BATCH
+            assert self.last_value(output) == 2 * batch * self.BATCH
             times.append((time.perf_counter_ns() - start) / (2 * self.BATCH))
         return times[WARM_UP:]
 

@@ -13,8 +13,11 @@ from benchmarks.harness import STOP, WARM_UP, Contender
 class LaneTrip(Contender):
     """Side 0 has no CUDA. Side 1 reads each frame onto the GPU, and writes it to a host lane."""
 
-    def __init__(self, pixels: tuple[int, int], **reader_options: Any) -> None:
+    def __init__(
+        self, pixels: tuple[int, int], stream: int | None = None, **reader_options: Any
+    ) -> None:
         self.pixels = pixels
+        self.stream = stream  # With one, the upload does not block.
         self.reader_options = reader_options
 
     def open(self, side: int) -> None:
@@ -31,8 +34,8 @@ class LaneTrip(Contender):
         return self.reader.read().array[-1, -1]
 
     def follow(self) -> None:
-        while (frame := self.reader.read()).timestamp_ns != STOP:
-            self.writer.write(frame)
+        while (frame := self.reader.read(stream=self.stream)).timestamp_ns != STOP:
+            self.writer.write(frame, stream=self.stream)
 
 
 class BareTrip(Contender):

@@ -22,6 +22,8 @@ namespace {
 constexpr size_t kChunk = 256 << 10;
 constexpr size_t kBytesPerThread = 1 << 20;  // Less does not repay waking a thread.
 constexpr size_t kMaxThreads = 8;  // Leaves a large machine's other cores to the pipeline.
+constexpr int64_t kStallNs = 500'000, kRestPerStall = 200, kLongestRestNs = 2'000'000'000;
+constexpr uint64_t kCalmCopies = 32;  // A stall after so many is chance.
 
 using Copier = void (*)(char* to, const char* from, size_t size);
 
@@ -29,9 +31,12 @@ void copy_cached(char* to, const char* from, size_t size) { std::memcpy(to, from
 
 #if defined(__x86_64__)
 __attribute__((target("avx2"))) void stream_lines_avx2(char* to, const char* from, size_t size) {
-  for (size_t at = 0; at < size; at += 32) {
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
-                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+  for (size_t line = 0; line < size; line += 64) {
+    __builtin_prefetch(from + line + 4096, 0, 2);  // The CPU's own prefetch stops at each page.
+    for (size_t at = line; at < line + 64; at += 32) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                          _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+    }
   }
 }
 
@@ -100,7 +105,8 @@ class Crew {
   }
 
   void run(Job& job, size_t helpers) {
-    const bool shared = offer(job, helpers);
+    const int64_t start_ns = now_ns();
+    const bool shared = start_ns >= alone_until_ns_ && offer(job, helpers);
     job.work();
     if (!shared) return;
     {
@@ -108,8 +114,18 @@ class Crew {
       job_ = nullptr;
       vacancies_ = 0;
     }
+    const int64_t done_ns = now_ns();
     for (int turns = 0; job.helping.load(std::memory_order_acquire) > 0; ++turns) {
       turns < 2000 ? cpu_relax() : static_cast<void>(sched_yield());
+    }
+    // A helper that loses its core within a chunk holds the frame up. On a busy machine that costs
+    // more than helping gains, so it is tried seldom enough to stay out of the 95th percentile.
+    const int64_t end_ns = now_ns();
+    const bool has_stalled = end_ns - done_ns > kStallNs;
+    if (has_stalled && calm_copies_.exchange(0) < kCalmCopies) {
+      alone_until_ns_ = end_ns + std::min(kRestPerStall * (end_ns - start_ns), kLongestRestNs);
+    } else if (!has_stalled) {
+      ++calm_copies_;
     }
   }
 
@@ -147,6 +163,8 @@ class Crew {
   }
 
   Birth birth_;
+  std::atomic<int64_t> alone_until_ns_{0};
+  std::atomic<uint64_t> calm_copies_{kCalmCopies};  // Since the last stall.
   std::mutex mutex_;
   std::condition_variable wanted_;
   Job* job_ = nullptr;
