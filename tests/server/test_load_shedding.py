@@ -191,6 +191,22 @@ def test_submit_keeps_calls_while_there_is_no_server():
     assert isinstance(left.exception(PATIENCE_S), fl.Closed)
 
 
+def test_ctrl_c_in_the_first_kept_call_harms_no_later_one(monkeypatch):
+    def start_and_interrupt(thread, start=threading.Thread.start):
+        start(thread)
+        raise KeyboardInterrupt
+
+    with fl.Client("m", wait=False) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", start_and_interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                client.submit("interrupted")
+        futures = [client.submit(str(n)) for n in range(200)]
+        with fl.Server("m", gate := Gate()):
+            replies = [future.result(PATIENCE_S) for future in futures]
+        assert replies == gate.seen == [str(n) for n in range(200)]
+
+
 def test_a_kept_call_is_safe_from_changes_whatever_copy_says():
     with fl.Client("m", wait=False) as client:
         future = client.submit(value := {"x": np.ones(1)}, copy=False)

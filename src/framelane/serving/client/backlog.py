@@ -30,8 +30,6 @@ class Backlog:
 
     def add(self, call: Call, data: Any, meta: Any, try_to_send: TryToSend) -> None:
         with self._lock:
-            self._calls.append((call, data, meta))
-            self._next_expiry = min(self._next_expiry, call.deadline)
             self._emptied.clear()
             if self._thread is None:
                 thread = threading.Thread(
@@ -42,6 +40,8 @@ class Backlog:
                 )
                 thread.start()
                 self._thread = thread
+            self._next_expiry = min(self._next_expiry, call.deadline)
+            self._calls.append((call, data, meta))
         self._news.set()
 
     def is_sender(self) -> bool:

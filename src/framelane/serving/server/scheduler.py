@@ -52,7 +52,8 @@ class Scheduler:
     def expect_again(self, batch: list[Request], took_ns: int) -> None:
         """Just before `batch` is answered. Waiting for its clients pays if they are quicker."""
         # The lesser of two, so that one slow run, such as the first, misleads nobody.
-        self._run_ns, self._last_took_ns = min(took_ns, self._last_took_ns), took_ns
+        last_ns, self._last_took_ns = self._last_took_ns, took_ns
+        self._run_ns = took_ns if took_ns < last_ns else last_ns
         if self._limit > 1 and self._max_wait_ns is None:
             now_ns, patience_ns = time.monotonic_ns(), min(took_ns, _LONGEST_PATIENCE_NS)
             for request in batch:
@@ -68,7 +69,7 @@ class Scheduler:
             self.answering.discard(worker)
             if self.max_queue is not None and not self.is_stopping:
                 self._nobody_reads.clear()
-            self._collect(0 if self.queued or self._given_back else None)
+            self._collect(0 if self._queues or self._late or self._given_back else None)
             while not self.is_stopping:
                 if self._queues and self._limit > 1:
                     self._let_batch_fill(anticipate)

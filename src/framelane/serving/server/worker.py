@@ -1,7 +1,6 @@
 """A thread that runs batches: copy in, call the function, copy out, reply."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,16 +48,12 @@ class Task:
     checked: CheckedForms = field(default_factory=CheckedForms)
     process: Process | None = None
 
-    @functools.cached_property
-    def batches(self) -> bool:
-        return self.max_batch is not None
-
 
 class _Launched(NamedTuple):
     """A batch for which the function has returned."""
 
     batch: list[Request]
-    result: Result | None  # None for an array on the host that is the reply as it is.
+    result: Result
     fetch: Fetch
     began_ns: int
     called_ns: int
@@ -75,7 +70,8 @@ class Worker:
         self._scheduler = scheduler
         self._backend = backend
         self._tally = tally
-        self._is_on_host = isinstance(backend, HostBackend)
+        self._batches = task.max_batch is not None
+        self._sends_arrays_as_they_are = isinstance(backend, HostBackend) and not self._batches
         self._overlaps = overlaps and backend.copies_asynchronously
         # The next batch, whose inputs travel to the device while this one is computed.
         self._ahead: tuple[list[Request], Pending[list[Any]] | None] = [], None
@@ -97,7 +93,9 @@ class Worker:
         if self._ahead[0] and not self._scheduler.are_all_wanted(self._ahead[0]):
             self._scheduler.give_back(self._give_up_ahead())
             self._answer_last()
-        (batch, inputs), self._ahead = self._ahead, ([], None)
+        batch, inputs = self._ahead
+        if batch:
+            self._ahead = [], None
         if (process := self._task.process) is not None and not process.is_usable():
             self._scheduler.answering.discard(self)
             process.wait_until_usable()
@@ -118,7 +116,8 @@ class Worker:
         self, batch: list[Request], inputs: Pending[list[Any]] | None, *, may_overlap: bool = False
     ) -> None:
         try:
-            launched = self._launch(batch, inputs)
+            if (launched := self._launch(batch, inputs)) is None:
+                return
             if self._unanswered is not None:
                 self._answer_last()
                 self._scheduler.answering.discard(self)
@@ -140,11 +139,12 @@ class Worker:
             self._serve(batch[: len(batch) // 2], None)
             self._serve(batch[len(batch) // 2 :], None)
 
-    def _launch(self, batch: list[Request], inputs: Pending[list[Any]] | None) -> _Launched:
+    def _launch(self, batch: list[Request], inputs: Pending[list[Any]] | None) -> _Launched | None:
+        """None if it has been answered already."""
         task, backend, clock = self._task, self._backend, time.monotonic_ns
         self._scheduler.answering.discard(self)
         began = clock()
-        arrays = (inputs or backend.stage(batch, task.batches))()
+        arrays = (inputs or backend.stage(batch, self._batches))()
         if backend.copies_asynchronously and not self._ahead[0] and self._unanswered is None:
             self._stage_ahead()
         arguments = self._arguments(batch, arrays)
@@ -152,9 +152,13 @@ class Worker:
         called = clock()
         value = task.function(*arguments)
         del arguments, arrays  # Freeing them now overlaps the device's work.
-        if self._is_on_host and not task.batches and type(value) is np.ndarray:
-            return _Launched(batch, None, Fetch(lambda: [value]), began, called, 0)
-        returned, result = clock(), Result(value, len(batch) if task.batches else None)
+        returned = clock()
+        if self._sends_arrays_as_they_are and type(value) is np.ndarray:
+            self._tally.compute_ns += returned - called
+            self._scheduler.expect_again(batch, returned - began)
+            self._send(batch, [value], began, called, returned)
+            return None
+        result = Result(value, len(batch) if self._batches else None)
         return _Launched(batch, result, backend.fetch(result), began, called, returned)
 
     def _finds_next_in_time(self, launched: _Launched) -> bool:
@@ -191,22 +195,28 @@ class Worker:
             self._would_overlap_pay = (
                 bool(is_backlogged) and computed - returned > returned - called
             )
-        replies, trial_ns = fetch.replies(), 0
-        if may_try and launched.result is not None and self._needs_trial(launched):
+        replies = fetch.replies()
+        if may_try and self._needs_trial(launched):
             # The function and the back end may both reuse the memory of the replies.
             replies, tried = [snapshot(reply) for reply in replies], clock()
             self._try_other_size(batch)
             self._task.checked.add(launched.result.form(batch[0].kind))
             trial_ns = clock() - tried
             tally.compute_ns += trial_ns
+            tally.copy_ns -= trial_ns
+        self._send(batch, replies, began, called, computed)
+
+    def _send(
+        self, batch: list[Request], replies: list[Any], began: int, called: int, computed: int
+    ) -> None:
         self._scheduler.answering.add(self)
-        for request, reply in zip(batch, replies, strict=True):
+        for row, request in enumerate(batch):
             try:
-                request.client.reply(request.tag, reply)
+                request.client.reply(request.tag, replies[row])
             except Exception as error:
                 self._fail(request, error)
-        replied = clock()
-        tally.copy_ns += called - began + replied - computed - trial_ns
+        replied = time.monotonic_ns()
+        self._tally.copy_ns += called - began + replied - computed
         if _native.is_tracing() and self._task.server is not None:
             sent = tuple(request.sent_ns for request in batch)
             _native.trace_batch((self._task.server, sent), (began, called, computed, replied))
@@ -224,14 +234,16 @@ class Worker:
 
     def _arguments(self, batch: list[Request], arrays: list[Any]) -> list[Any]:
         task = self._task
-        arguments = [value_for(batch, arrays, batched=task.batches)]
+        arguments = [value_for(batch, arrays, batched=self._batches)]
         if task.with_meta:
-            arguments.append([request.meta for request in batch] if task.batches else batch[0].meta)
+            arguments.append(
+                [request.meta for request in batch] if self._batches else batch[0].meta
+            )
         return arguments
 
     def _needs_trial(self, launched: _Launched) -> bool:
         task, batch = self._task, launched.batch
-        if (task.max_batch or 1) == 1 or launched.result is None:
+        if (task.max_batch or 1) == 1:
             return False
         return task.checked.needs_trial(launched.result.form(batch[0].kind), len(batch))
 
@@ -256,7 +268,7 @@ class Worker:
         self._ahead = batch, None
         # If this fails it does so again in that batch's own turn, where it is reported.
         with contextlib.suppress(Exception):
-            self._ahead = batch, self._backend.stage(batch, self._task.batches) if batch else None
+            self._ahead = batch, self._backend.stage(batch, self._batches) if batch else None
 
     def _give_up_ahead(self) -> list[Request]:
         (batch, inputs), self._ahead = self._ahead, ([], None)
