@@ -18,6 +18,7 @@ from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
 from framelane.recording import mcap_sink
+from framelane.recording.archive import Archive
 
 
 @contextlib.contextmanager
@@ -229,6 +230,20 @@ def test_each_segment_of_a_video_plays_alone(tmp_path):
         with av.open(str(path)) as video:
             count -= len(list(video.decode(video=0)))
     assert count == 0
+
+
+def test_a_segment_from_the_future_does_not_stop_the_removal_of_others(tmp_path):
+    path = tmp_path / "log.mcap"
+    with recorded_lanes(path, "cam", segment_s=0.1, keep_s=3600) as (writer,):
+        while len(segments_in(tmp_path)) < 3:
+            writer.write(np.zeros(1))
+            time.sleep(0.01)
+    first, *others = segments_in(tmp_path)
+    os.utime(first, (0, time.time() + 10**6))
+    for file in others:
+        os.utime(file, (0, 0))
+    with Archive(path, mcap_sink.McapSink, segment_s=0.1, keep_s=3600):
+        assert segments_in(tmp_path) == [first]
 
 
 def test_an_archive_removes_only_its_own_old_files_also_after_a_kill(tmp_path, capsys):

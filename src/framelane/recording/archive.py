@@ -270,16 +270,16 @@ class _Expiry:
             raise RecordingError(f'cannot write to "{self._claims}": {error.strerror}') from None
 
     def remove_old(self, in_use: set[str]) -> None:
-        """Their names give their order, so it ends at the first that is young enough."""
+        """It looks at all, since one may have been touched, or the clock may have been set."""
         prefix, suffix = self._names
         try:
-            for name in sorted(os.listdir(self._claims)):
+            for name in os.listdir(self._claims):
                 if name in in_use or not (name.startswith(prefix) and name.endswith(suffix)):
                     continue
                 with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
                     status = (path := self._claims.parent / name).lstat()
                     if time.time() - status.st_mtime < self._keep_s:
-                        return
+                        continue
                     if stat.S_ISREG(status.st_mode) and self._is_ours(path, status.st_size):
                         path.unlink()
                 (self._claims / name).unlink()
