@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,17 +23,20 @@ from benchmarks.harness import describe_machine
 
 # It runs under each release, whose lanes only its own processes can join.
 WRITE = """
-import itertools, subprocess, sys, time
+import glob, itertools, os, subprocess, sys, time
 import numpy as np, framelane as fl
 arrays, count, command = np.load(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
     with fl.Writer("cam") as writer:
         writer.wait_for_readers(timeout=60)
+        threads = glob.glob(f"/proc/{process.pid}/task/*/schedstat")
+        startup_s = sum(int(open(each).read().split()[0]) for each in threads) / 1e9
         start = time.perf_counter()
         for index, array in zip(range(count), itertools.cycle(arrays)):
             writer.write(array, meta={"pts": index / 30})
-    assert process.wait() == 0
-print(time.perf_counter() - start)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime - startup_s)
 """
 RATES = {"cam": 30, "depth": 30, "imu": 400}
 
@@ -47,11 +49,12 @@ def start(*arguments: object) -> subprocess.Popen:
     return subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL)
 
 
-def time_record(python: str, arrays: Path, count: int, path: Path, *options: str) -> float:
-    """Until the file is finished and synced."""
+def time_record(python: str, arrays: Path, count: int, path: Path, *options: str) -> np.ndarray:
+    """The seconds until the file is finished and synced, and the recorder's CPU time in them."""
     path.unlink(missing_ok=True)
     record = command("record", "cam", path, *options, python=python)
-    return float(subprocess.check_output([python, "-c", WRITE, arrays, str(count), *record]))
+    output = subprocess.check_output([python, "-c", WRITE, arrays, str(count), *record])
+    return np.array(output.split(), float)
 
 
 def time_play(path: Path, count: int) -> float:
@@ -117,13 +120,15 @@ def replay_errors_ms(path: Path) -> dict[str, np.ndarray]:
 
 
 def compare_speeds(folder: Path, pictures: np.ndarray, options: argparse.Namespace) -> None:
-    print("\n| Case | Frames/s | MB/s | Size | Against version 1 |\n|---|--:|--:|--:|--:|")
+    print("\n| Case | Frames/s | MB/s | Size | Against version 1 | The same, by CPU time |")
+    print("|---|--:|--:|--:|--:|--:|")
     arrays, mcap, small = folder / "arrays.npy", folder / "a.mcap", np.ones((1, 6), "float32")
     cases = [
         ("1080p to MCAP", pictures, options.frames, mcap),
         ("1080p, `--compress lz4`", pictures, options.frames, mcap, "--compress", "lz4"),
         ("1080p, `--compress zstd`", pictures, options.frames, mcap, "--compress", "zstd"),
         ("1080p to MP4", pictures, options.frames, folder / "a.mp4"),
+        ("240x135 to MCAP", pictures[:, ::8, ::8], options.frames * 30, mcap),
         ("160x120 to MCAP", pictures[:, ::9, ::12], options.frames * 50, mcap),
         ("6 floats to MCAP", small, options.frames * 200, mcap),
     ]
@@ -135,13 +140,13 @@ def compare_speeds(folder: Path, pictures: np.ndarray, options: argparse.Namespa
             theirs = time_record(options.baseline, arrays, count, path) if has_peer else 0
             ours.append(time_record(sys.executable, arrays, count, path, *flags))
             ratios.append(theirs / ours[-1])
-        rate, nbytes = count / statistics.median(ours), data[0].nbytes
-        ratio = f"{statistics.median(ratios):.2f}x" if has_peer else ""
+        rate, nbytes = count / np.median(ours, 0)[0], data[0].nbytes
+        ratio = " | ".join(f"{each:.2f}x" if has_peer else "" for each in np.median(ratios, 0))
         share = path.stat().st_size / count / nbytes
         print(f"| {case} | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | {share:.1%} | {ratio} |")
         if case == cases[0][0]:
             rate = count / time_play(path, count)
-            print(f"| `play` of that, cached | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | | |")
+            print(f"| `play` of that, cached | {rate:,.0f} | {rate * nbytes / 1e6:,.0f} | | | |")
         path.unlink()
 
 

@@ -74,6 +74,18 @@ def check_decoded(messages):
         ]
 
 
+def test_scalars_decode_whatever_the_lengths_of_their_names_and_texts(tmp_path):
+    metas = [{"k" * n: n, "z": last} for n in range(9) for last in (0.5, 2.0, "t" * (n + 1))]
+    with recorded_lanes(tmp_path / "run.mcap", "imu") as (imu,):
+        for index, meta in enumerate(metas):
+            imu.write({"a": np.zeros(index // 2, "uint8"), **meta}, meta=meta)
+    with AnyReader([tmp_path / "run.mcap"]) as bag:
+        frames = [bag.deserialize(data, each.msgtype) for each, _, data in bag.messages()]
+    for frame, meta in zip(frames, metas, strict=True):
+        for scalars in (frame.scalars, frame.meta):
+            assert {each.name: each.text or each.number for each in scalars} == meta
+
+
 def test_rosbags_reads_a_recording(three_lanes):
     with AnyReader([three_lanes]) as bag:
         check_decoded([(c.topic, t, bag.deserialize(d, c.msgtype)) for c, t, d in bag.messages()])
@@ -185,6 +197,11 @@ def test_the_images_of_a_bag_play_and_the_rest_is_named(tmp_path, storage, is_fo
     assert 'Skipping /rvl, which holds images in the format "16UC1; compressedDepth rvl"' in said
     part = read(file.parent if is_folder else file, start=1e-6, seconds=2e-6)
     assert [frame.lane for frame in part] == ["depth", "jpeg"]
+
+
+def test_choosing_no_lane_of_a_bag_gives_no_frame(tmp_path):
+    write_bag(tmp_path / "bag", {"/cam": image(np.zeros((2, 2), "uint8"), "mono8")})
+    assert read(tmp_path / "bag", lanes=[]) == []
 
 
 def huge_png():

@@ -34,6 +34,8 @@ class Bag:
         self, wanted: Set[int], start_ns: int, end_ns: int
     ) -> Iterator[tuple[int, int, memoryview]]:
         connections = [each for each in self._connections if each.id in wanted]
+        if not connections:  # To rosbags, that means all.
+            return
         limits = (min(time_ns, 2**63 - 1) for time_ns in (start_ns, end_ns))
         with _as_damage():
             for connection, time_ns, data in self._reader.messages(connections, *limits):

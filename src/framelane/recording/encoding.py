@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from framelane.lane.internal import (
     encoded_meta_of,
     layout_of_frame,
     lease_of,
+    notes_of,
     outline_of,
     published_ns_of,
     scalars_by_name,
@@ -40,12 +41,13 @@ _LITTLE_ENDIAN_CDR = b"\0\1\0\0"
 _START = struct.Struct("<4sII")  # That, and the header's stamp.
 _NUMBERS = struct.Struct("<QQQq")
 _COUNT = struct.Struct("<I")
-_NUMBER = struct.Struct("<d")
 _NONE = _COUNT.pack(0)
 _NUMBER_TYPES = frozenset([int, float, bool])
 _PADDING = [bytes(size) for size in range(8)]
 
-_is_flat = frozenset([dict, list]).isdisjoint  # Given the types of a dict's values.
+# Given the types of a dict's values.
+_is_flat = frozenset([dict, list]).isdisjoint
+_are_numbers = _NUMBER_TYPES.issuperset
 
 # A channel, the message's size, and its pieces.
 Message = tuple[int, int, list[Piece]]
@@ -190,30 +192,45 @@ def _encode_end(frame: Frame, meta: Any, offset: int, is_nested: bool) -> bytes:
         outline = _COUNT.pack(len(data)) + data + _PADDING[-len(data) % 4]
     if meta is None:
         return scalars + _NONE + outline + _NONE
-    encoded = encoded_meta_of(frame) or b""
+    encoded = (encoded_meta_of(frame) if is_nested else notes_of(frame)) or b""
     readable = _scalars(meta, offset + len(scalars))
     return b"".join((scalars, readable, outline, _COUNT.pack(len(encoded)), encoded))
 
 
 def _scalars(value: Any, offset: int) -> bytes:
     """These are for people to plot and read. The exact values are in the MessagePack."""
-    scalars: Collection[tuple[Any, Any]] = ()
-    if type(value) is dict and len(value) <= _MAX_SCALARS and _is_flat(map(type, value.values())):
-        scalars = value.items()
+    numbers: Iterable[float]
+    texts: tuple[str, ...] = ()
+    is_short = type(value) is dict and len(value) <= _MAX_SCALARS
+    if is_short and _are_numbers(map(type, value.values())):
+        names, numbers = tuple(value), value.values()
     else:
-        with contextlib.suppress(RecursionError):
-            scalars = list(itertools.islice(scalars_in(value), _MAX_SCALARS))
-    pieces, is_aligned = [_COUNT.pack(len(scalars))], offset % 8 == 4
-    for path, item in scalars:
-        if not is_aligned:
-            pieces.append(_PADDING[4])
-        if type(item) in _NUMBER_TYPES:
-            texts = _texts(str(path)[:_MAX_TEXT], "")
+        scalars: Collection[tuple[Any, Any]] = ()
+        if is_short and _is_flat(map(type, value.values())):
+            scalars = value.items()
         else:
-            item, texts = math.nan, _texts(str(path)[:_MAX_TEXT], str(item)[:_MAX_TEXT])
-        pieces += _NUMBER.pack(item), texts
-        is_aligned = len(texts) % 8 == 0
-    return b"".join(pieces)
+            with contextlib.suppress(RecursionError):
+                scalars = list(itertools.islice(scalars_in(value), _MAX_SCALARS))
+        names = tuple([str(name)[:_MAX_TEXT] for name, _ in scalars])
+        numbers = [item if type(item) in _NUMBER_TYPES else math.nan for _, item in scalars]
+        texts = tuple(["" if type(i) in _NUMBER_TYPES else str(i)[:_MAX_TEXT] for _, i in scalars])
+    form, constants = _scalars_form(names, texts, offset % 8)
+    pieces = constants.copy()
+    pieces[1::2] = numbers
+    return form.pack(*pieces)
+
+
+@functools.lru_cache(maxsize=_MAX_PLANS)
+def _scalars_form(
+    names: tuple[Any, ...], texts: tuple[str, ...], offset: int
+) -> tuple[struct.Struct, list[Any]]:
+    """What packs a list of Scalars, and its arguments, of which every other is for a number."""
+    pieces = [_COUNT.pack(len(names))]
+    for name, text in itertools.zip_longest(names, texts, fillvalue=""):
+        pieces[-1] += _PADDING[(offset + len(pieces[-1])) % 8]
+        pieces += b"", _texts(str(name)[:_MAX_TEXT], text)
+        offset = 0
+    return struct.Struct("<" + "d".join([f"{len(each)}s" for each in pieces[::2]])), pieces
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,10 +20,12 @@ MACHINE_KEY = "framelane.machine"
 MAX_RECORD_BYTES = 1 << 32  # What the mcap library reads by default.
 MAX_FRAME_BYTES = MAX_RECORD_BYTES - (16 << 20)  # The rest is for meta and the others in its chunk.
 
-# The starts of the MCAP records that hold arrays. The mcap library would copy those several times.
+# The starts of the MCAP records of each chunk. The mcap library is slow, and copies arrays.
 RECORD_HEAD = struct.Struct("<BQ")  # The opcode, and the length of what follows.
 MESSAGE_HEAD = struct.Struct("<HIQQ")  # The channel, the sequence, log and publish time.
 CHUNK_HEAD = struct.Struct("<QQQII")  # First and last time, size, CRC, and the codec's name length.
+CHUNK_INDEX = struct.Struct("<QQQQI")  # First and last time, offset, length, the size of a map.
+INDEX_OFFSET = struct.Struct("<HQ")  # An entry of that map: a channel, and its Message Index.
 LENGTH = struct.Struct("<Q")
 
 Piece = bytes | bytearray | memoryview

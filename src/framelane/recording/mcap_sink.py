@@ -3,8 +3,8 @@
 Each lane has chunks of its own, which its own thread sums and compresses. Only the writing takes
 turns. A frame's messages are always in one chunk, so a file that breaks off has no part of a frame.
 
-The mcap library serializes the records. Its Writer is not used, because that keeps every chunk's
-index in memory until the end, and copies each frame several times.
+The mcap library serializes the rare records. Its Writer is not used, because that keeps every
+chunk's index in memory until the end, and copies each frame several times.
 """
 
 import collections
@@ -31,8 +31,10 @@ from framelane.lane.frame import Frame
 from framelane.recording.encoding import FrameEncoder
 from framelane.recording.format import (
     CHUNK_HEAD,
+    CHUNK_INDEX,
     FRAME,
     IMAGE,
+    INDEX_OFFSET,
     LANE_KEY,
     LENGTH,
     MACHINE_KEY,
@@ -46,6 +48,7 @@ from framelane.recording.format import (
 )
 
 _CHUNK_BYTES = 256 << 10
+_DIRECT_BYTES = 128 << 10  # For less, a chunk and a system call cost more than a copy.
 _MAX_SEPARATE_FRAMES = 32
 _MAX_QUEUED_CHUNKS = 64
 _MAX_CHANNELS = 0xFFFF
@@ -73,7 +76,9 @@ class McapSink:
 
     def __init__(self, file: OutputFile, compression: str = "") -> None:
         self.compression = compression
-        self._file = file
+        self._file, self._codec = file, compression.encode()
+        # Of a Chunk Index: the Message Indexes' size, the codec, and the stored and whole size.
+        self._index_end = struct.Struct(f"<QI{len(self._codec)}sQQ")
         self._tracks: dict[str, _Track] = {}
         self._channels: list[records.Channel] = []
         self._topics: set[str] = set()
@@ -143,35 +148,26 @@ class McapSink:
             before += _serialize(*channels)
             self._channels_written += len(channels)
         start, stored_size = self._file.size + len(before), sum(map(len, chunk.stored))
-        fields = CHUNK_HEAD.pack(*chunk[:4], len(self.compression))
-        fields += self.compression.encode() + LENGTH.pack(stored_size)
+        fields = CHUNK_HEAD.pack(*chunk[:4], len(self._codec)) + self._codec
+        fields += LENGTH.pack(stored_size)
         head = RECORD_HEAD.pack(Opcode.CHUNK, len(fields) + stored_size) + fields
-        after, offsets = bytearray(), {}
+        after, offsets, length = bytearray(), b"", len(head) + stored_size
         for channel, entries in chunk.indexes.items():
-            offsets[channel] = start + len(head) + stored_size + len(after)
-            length = _INDEX_START.size - RECORD_HEAD.size + len(entries)
-            after += (
-                _INDEX_START.pack(Opcode.MESSAGE_INDEX, length, channel, len(entries)) + entries
-            )
+            offsets += INDEX_OFFSET.pack(channel, start + length + len(after))
+            size = _INDEX_START.size - RECORD_HEAD.size + len(entries)
+            after += _INDEX_START.pack(Opcode.MESSAGE_INDEX, size, channel, len(entries)) + entries
             self._counts[channel] += len(entries) // _INDEX_ENTRY.size
         self._file.write(before, head, *chunk.stored, after)
         self._first_ns = min(self._first_ns or chunk.first_ns, chunk.first_ns)
         self._last_ns = max(self._last_ns, chunk.last_ns)
         self._chunks += 1
-        chunk_index = records.ChunkIndex(
-            chunk_start_offset=start,
-            chunk_length=len(head) + stored_size,
-            compression=self.compression,
-            compressed_size=stored_size,
-            uncompressed_size=chunk.size,
-            message_start_time=chunk.first_ns,
-            message_end_time=chunk.last_ns,
-            message_index_offsets=offsets,
-            message_index_length=len(after),
+        index = CHUNK_INDEX.pack(chunk.first_ns, chunk.last_ns, start, length, len(offsets))
+        index += offsets + self._index_end.pack(
+            len(after), len(self._codec), self._codec, stored_size, chunk.size
         )
         with self._file.naming_failures():
             self._chunk_indexes = self._chunk_indexes or self._file.open_scratch()
-            self._chunk_indexes.write(_serialize(chunk_index))
+            self._chunk_indexes.write(RECORD_HEAD.pack(Opcode.CHUNK_INDEX, len(index)) + index)
 
     def _summary(self, chunk_indexes: IO[bytes]) -> Iterator[bytes]:
         """All that the footer's CRC covers. Each piece is written before the next is made."""
@@ -231,7 +227,7 @@ class _Track:
             pieces += body
             self._indexes[channel] += _INDEX_ENTRY.pack(time_ns, offset)
             offset += RECORD_HEAD.size + length
-        if offset - self._waiting_bytes >= _CHUNK_BYTES // 4:
+        if offset - self._waiting_bytes >= _DIRECT_BYTES:
             self._end_chunk(pieces, may_queue=False)  # Straight from the lane's memory.
             return
         self._waiting.append(b"".join(pieces))

@@ -27,6 +27,8 @@ from framelane._native import require_headroom
 from framelane.recording import RecordingError
 from framelane.recording.format import (
     CHUNK_HEAD,
+    CHUNK_INDEX,
+    INDEX_OFFSET,
     LENGTH,
     MAX_RECORD_BYTES,
     MESSAGE_HEAD,
@@ -43,8 +45,6 @@ _BYTES_PER_RECORD = 400  # Of the objects that stand for it.
 # Chunks that overlap in time are in memory together. Past both limits, the file is refused.
 _MAX_OPEN_CHUNKS, _MAX_OPEN_BYTES = 64, 2 << 30
 _FOOTER = struct.Struct("<BQQQI")  # A record's head, where the summary and its offsets are, a CRC.
-_CHUNK_INDEX = struct.Struct("<QQQQI")  # First and last time, offset, length, the size of a map.
-_INDEX_OFFSET = struct.Struct("<HQ")  # An entry of that map: a channel, and its Message Index.
 _DECOMPRESSORS = {b"lz4": lz4.frame.open, b"zstd": zstandard.open}
 _ANY_CHANNEL: frozenset[int] = frozenset()
 
@@ -140,8 +140,8 @@ class McapFile:
         for opcode, _, length in self._heads(start):
             if opcode == Opcode.CHUNK_INDEX:
                 content = self._file.read(_affordable(length))
-                *span, map_size = _CHUNK_INDEX.unpack_from(content)
-                offsets = _INDEX_OFFSET.iter_unpack(content[_CHUNK_INDEX.size :][:map_size])
+                *span, map_size = CHUNK_INDEX.unpack_from(content)
+                offsets = INDEX_OFFSET.iter_unpack(content[CHUNK_INDEX.size :][:map_size])
                 self._add_span(span, frozenset(channel for channel, _ in offsets))
             elif opcode == Opcode.STATISTICS:
                 stream = _stream(self._file.read(_affordable(length)))
