@@ -224,7 +224,7 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
         assert [reply["whole"][-1] for reply in replies] == [1, 2, 3]
 
 
-def serve_with_one_buffer(parent):
+def serve_with_one_buffer(parent, stream):
     """Its launch is quick and its kernel slow, and every batch's result lies in one buffer."""
     import cupy
     from support.gpu import occupy
@@ -239,14 +239,16 @@ def serve_with_one_buffer(parent):
             return batch * 2
         return cupy.multiply(batch, 2, out=buffer)
 
-    with fl.Server("model", function, device="cuda", arrays="cupy", max_batch=2) as server:
+    options = {"device": "cuda", "arrays": "cupy", "max_batch": 2, "stream": stream}
+    with fl.Server("model", function, **options) as server:
         parent.send()
         parent.receive()
         return sum(launched_early), server.stats()
 
 
-def test_a_batch_is_launched_before_the_last_is_answered(spawn):
-    child = spawn(serve_with_one_buffer)
+@pytest.mark.parametrize("stream", [None, 0])
+def test_a_batch_is_launched_before_the_last_is_answered(spawn, stream):
+    child = spawn(serve_with_one_buffer, stream)
     child.receive()
     with fl.Client("model") as client:
         futures = [client.submit(number(value)) for value in range(100)]
@@ -267,3 +269,12 @@ def test_each_process_has_the_gpu():
         replies = client.map((number(value) for value in range(50)), timeout=60)
         assert [reply[0] for reply in replies] == list(range(0, 100, 2))
         assert server.stats().devices == ("cuda:0",)
+
+
+def test_a_worker_on_the_default_stream_takes_arrays_from_anywhere(spawn):
+    Served(spawn, device="cuda", stream=0, max_batch=3, max_wait_us=5e6)
+    with fl.Memory.create(64) as host, fl.Client("model") as client:
+        (strided := host.array(8, "int64")[::2])[:] = 2
+        for _ in range(5):
+            futures = [client.submit(data, copy=False) for data in (number(1), strided, number(3))]
+            assert firsts_of(futures) == [2, 4, 6]
