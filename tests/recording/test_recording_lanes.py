@@ -98,6 +98,19 @@ def test_reconnect_outlives_writers(tmp_path, spawn):
     assert len({frame.epoch for frame in frames}) == 3
 
 
+def test_lanes_that_never_return_do_not_pile_up_and_one_that_does_is_found(tmp_path):
+    lanes = [f"job.{number}" for number in range(100)]
+    with recording("job.*", tmp_path / "run.mcap", "--reconnect") as recorder:
+        for lane in lanes:
+            write_once_joined(lane, 1)
+        eventually(lambda: len(os.listdir(f"/proc/{recorder.pid}/task")) < 64 + 10)
+        for lane in (lanes[0], lanes[-1]):
+            write_once_joined(lane, 2)
+        assert stopped(recorder)[0] == 0
+    expected = [*((lane, 1) for lane in lanes), (lanes[0], 2), (lanes[-1], 2)]
+    assert metas(tmp_path / "run.mcap") == expected
+
+
 def test_drop_never_delays_the_writer_and_counts_what_it_skips(tmp_path):
     path = tmp_path / "a.mcap"
     with recorded_by_command(path, "--drop") as (writer, recorder):

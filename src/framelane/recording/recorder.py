@@ -29,6 +29,7 @@ _SYNC_GAP_S = 1.0
 _SYNC_BYTES = 16 << 20  # So that the disk does not idle while much waits for it.
 _FLUSH_GAP_NS = 400_000_000
 _DROP_DEPTH = 32
+_MAX_AWAITED = 64  # Of the lanes that patterns found. Each takes a thread and descriptors.
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Recorder:
         # The lanes being read, by their sockets, with the oldest segment that each may write to.
         self._positions: dict[str, int] = {}
         self._named: list[Reader] = []
+        self._awaited: dict[str, None] = {}  # Those of patterns with no writer, the oldest first.
 
     def join(self, lane: str) -> None:
         """As a waiting reader, which gets the first frame of a writer that opens later."""
@@ -181,6 +183,19 @@ class Recorder:
                 self._note_failure(error)
         with self._lock:
             del self._positions[path]
+            self._awaited.pop(path, None)
+
+    def _gives_up(self, reader: Reader, path: str) -> bool:
+        """Names such as "job.<pid>" never return. If one does, the search finds it again."""
+        if reader in self._named:
+            return False
+        is_attached = reader.stats().attached
+        with self._lock:
+            if is_attached:
+                self._awaited.pop(path, None)
+                return False
+            self._awaited.setdefault(path)
+            return path in list(self._awaited)[:-_MAX_AWAITED]
 
     def _note_failure(self, error: Error) -> None:
         if self._has_patterns or len(self._named) > 1:
@@ -203,10 +218,13 @@ class Recorder:
                 has_joined = True
                 self._stop_at(time.monotonic_ns() + self._seconds * 1e9)
             if frame is None:
-                if now_ns > self._end_ns:
+                if now_ns > self._end_ns or self._gives_up(reader, path):
                     return
                 output.move_to(now_ns)
                 continue
+            if path in self._awaited:
+                with self._lock:
+                    del self._awaited[path]
             with frame:
                 tally.dropped += frame.dropped
                 # The lane's own stamp: timestamp_ns may be on any clock, and the time of reading
