@@ -144,10 +144,6 @@ class OnDefaultStream(FramelaneServer):
     stream = 0
 
 
-class TwoOnDefaultStream(TwoInFlight):
-    stream = 0
-
-
 class PollingClients(OnDefaultStream):
     """Each takes a core, as a client does that waits on a CUDA context of its own."""
 
@@ -190,10 +186,9 @@ def main() -> None:
                 "framelane": FramelaneServer,
                 "framelane, two calls in flight": TwoInFlight,
                 "framelane, on the default stream": OnDefaultStream,
-                "the same, two calls in flight": TwoOnDefaultStream,
             }
             if 1 < clients < len(os.sched_getaffinity(0)):
-                setups["on the default stream, clients polling"] = PollingClients
+                setups["the same, clients polling"] = PollingClients
             if not options.no_peers:
                 setups["batching over multiprocessing.Queue"] = QueueServer
             if not options.no_peers and clients == 12:

@@ -39,7 +39,7 @@ def allocate(gpu: Gpu, size: int, stream: int) -> int:
     return int(check(result))
 
 
-def lend(gpu: Gpu, size: int, stream: int | None = None) -> _native.Lease:
-    """Usable on `stream`, by default `gpu.own_stream`. It is freed behind the work of its users."""
-    address = allocate(gpu, size, stream or gpu.own_stream)
+def lend(gpu: Gpu, size: int) -> _native.Lease:
+    """Usable on `gpu.own_stream`. It is freed behind the work of its users."""
+    address = allocate(gpu, size, gpu.own_stream)
     return _native.lend_scratch(address, size, gpu.ordinal, gpu.own_stream)

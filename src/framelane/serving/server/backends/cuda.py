@@ -20,9 +20,6 @@ from framelane.serving.server.backends.base import Fetch, Pending
 from framelane.serving.server.request import Request
 from framelane.serving.server.results import Result
 
-# Once a context has used a second stream, each kernel takes 0.5 us longer for good (driver 580). So
-# a worker on the default stream uploads there too, unless that would take over 0.1 ms.
-_WORTH_OVERLAPPING = 5 << 20
 _WORTH_PINNING = 32 << 10  # The driver carries anything smaller within the command itself.
 
 # Kept for good, since arrays that a function kept are freed behind its stream.
@@ -36,7 +33,6 @@ class _Inputs(NamedTuple):
     lease: _native.Lease
     arrays: list[Any]
     first_rows: list[tuple[int, int]]  # The offset and size of each array's first request.
-    stream: int  # For the uploads.
 
 
 @dataclass
@@ -54,7 +50,6 @@ class CudaBackend:
     def __init__(self, gpu: Gpu, library: Any, stream: Stream | None) -> None:
         self._gpu = gpu
         self._library = library
-        self._has_uploaded = False  # On the GPU's own stream, since the worker's last waited.
         self._last_shape: _BatchShape | None = None
         self._spare: _Inputs | None = None
         self._early: list[Request] = []  # Those whose rows are on their way into the spare.
@@ -95,15 +90,14 @@ class CudaBackend:
             inputs = spare if spare is not None and spare.shape == shape else self._allocate(shape)
             self._upload(requests, done if inputs is spare else 0, inputs)
         except BaseException:
-            self._finish_uploads()
+            self._cuda.cuStreamSynchronize(self._gpu.own_stream)
             raise
 
         def uploaded(kept: object = spare) -> list[Any]:
             if self._library is None:  # Its consumer may use any stream.
                 check(self._cuda.cuEventSynchronize(self._uploaded))
-            elif self._has_uploaded:
+            else:
                 check(self._cuda.cuStreamWaitEvent(self._stream, self._uploaded, 0))
-                self._has_uploaded = False
             return inputs.arrays
 
         return uploaded
@@ -160,7 +154,7 @@ class CudaBackend:
 
     def close(self) -> None:
         """The stream stays, since arrays that the function kept are freed behind it."""
-        self._finish_uploads()
+        self._cuda.cuStreamSynchronize(self._gpu.own_stream)
         self._spare, self._early = None, []
         for event in self._events:
             self._cuda.cuEventDestroy(event)
@@ -168,19 +162,13 @@ class CudaBackend:
     def _allocate(self, shape: _BatchShape) -> _Inputs:
         specs, rows = shape
         layout = layout_of(tuple(spec._replace(shape=(*rows, *spec.shape)) for spec in specs))
-        stays = int(self._stream) == DEFAULT and layout.size < _WORTH_OVERLAPPING
-        stream = DEFAULT if stays and self._library is not None else self._gpu.own_stream
-        lease = scratch.lend(self._gpu, layout.size, stream)
+        lease = scratch.lend(self._gpu, layout.size)
         arrays: list[Any] = [View(lease, layout, i, True) for i in range(len(specs))]
         if self._library is not None:  # All that the function does joins the worker's stream.
             streams.name(lease, self._gpu, Stream(int(self._stream)))
             arrays = [self._library.from_dlpack(view) for view in arrays]
         first_rows = [(at, spec.nbytes) for at, spec in zip(layout.offsets, specs, strict=True)]
-        return _Inputs(shape, lease, arrays, first_rows, stream)
-
-    def _finish_uploads(self) -> None:
-        self._cuda.cuStreamSynchronize(self._gpu.own_stream)
-        self._cuda.cuStreamSynchronize(self._stream)
+        return _Inputs(shape, lease, arrays, first_rows)
 
     def _take_early(self, requests: Sequence[Request]) -> int:
         """How many of the first requests are in the spare already."""
@@ -190,18 +178,17 @@ class CudaBackend:
     def _upload(self, requests: Sequence[Request], first_row: int, inputs: _Inputs) -> None:
         for index, (offset, size) in enumerate(inputs.first_rows):
             start = offset + first_row * size
-            self._upload_array(requests[first_row:], index, inputs, start, size)
+            self._upload_array(requests[first_row:], index, inputs.lease, start, size)
 
     def _upload_array(
-        self, requests: Sequence[Request], index: int, inputs: _Inputs, offset: int, size: int
+        self, requests: Sequence[Request], index: int, lease: _native.Lease, offset: int, size: int
     ) -> None:
-        targets, addresses, base, gpu = [], [], inputs.lease.address, self._gpu
+        targets, addresses, base, gpu = [], [], lease.address, self._gpu
         pinned = pins = size >= _WORTH_PINNING
         for request in requests if size else ():
             region, address, strides, _ = request.place(index)
             if region.gpu is not None or strides is not None:
-                streams.order_after(gpu, gpu.own_stream, inputs.stream)  # `fill` uses that one.
-                transfer.fill(inputs.lease, offset, request.source(index))
+                transfer.fill(lease, offset, request.source(index))
             else:
                 direct = region.pinned_address(gpu.ordinal, address) if pins else 0
                 pinned = pinned and direct != 0
@@ -209,12 +196,9 @@ class CudaBackend:
                 addresses.append(direct or address)
             offset += size
         sizes = [size] * len(targets)
-        as_batch = pinned and inputs.stream != DEFAULT
-        if status := _native.queue_uploads(targets, addresses, sizes, as_batch, inputs.stream):
+        if status := _native.queue_uploads(targets, addresses, sizes, pinned, gpu.own_stream):
             raise _native.gpu_error(status)
-        if inputs.stream == gpu.own_stream or len(targets) < len(requests):
-            check(self._cuda.cuEventRecord(self._uploaded, gpu.own_stream))
-            self._has_uploaded = True
+        check(self._cuda.cuEventRecord(self._uploaded, gpu.own_stream))
 
     def _bytes_to_download(self, source: HostSource | GpuSource) -> int:
         is_here = isinstance(source, GpuSource) and source.gpu is self._gpu
