@@ -1,4 +1,4 @@
-/* The GStreamer plugin: framelanesink and framelanesrc. docs/gstreamer.md is the manual. */
+/* The GStreamer plugin: framelanesink and framelanesrc. docs/sources.md is the manual. */
 #include <gst/gst.h>
 
 #define PACKAGE "framelane"

@@ -98,7 +98,7 @@ def to_rgb(
 ) -> NDArray[np.uint8]:
     """`array` as a private, contiguous uint8 RGB array of shape (height, width, 3).
 
-    `array` is NumPy or a View on any device. The keys of docs/pictures.md in `meta` are heeded
+    `array` is NumPy or a View on any device. The keys of docs/sources.md in `meta` are heeded
     where they fit the array, and the result has square pixels. Of a batch, the first picture is
     taken. With `max_size`, a width and a height, only every n-th row and column is read, so that
     the result fits. Give all pictures of a stream the same `history`.

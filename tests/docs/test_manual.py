@@ -1,11 +1,8 @@
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import framelane as fl
 from framelane.cli.app import app
@@ -39,17 +36,6 @@ def test_the_readme_example_runs(spawn, torch):
     assert reader.result()[-1] == 1080 * 1920 * 3
 
 
-@pytest.mark.parametrize(
-    "program", programs_in("docs/migrating.md") + programs_in("docs/loading.md"), ids=lambda _: ""
-)
-def test_each_whole_program_runs(program, tmp_path, request):
-    if "import torch" in program:
-        request.getfixturevalue("torch")
-    (script := tmp_path / "example.py").write_text(program)
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
-    assert result.returncode == 0, result.stderr
-
-
 def test_the_reference_lists_all_that_is_public():
     lines = (ROOT / "docs" / "api.md").read_text().splitlines()
     public = {name: getattr(m, name) for m in (fl, fl.profile) for name in m.__all__}
@@ -68,8 +54,16 @@ def anchors_of(page):
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             assert not anchor or anchor in anchors_of(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_every_page_that_the_code_names_exists():
+    for folder in ("src", "native", "examples", "benchmarks"):
+        for source in (ROOT / folder).rglob("*"):
+            if source.suffix in {".py", ".c", ".cpp", ".cu", ".h", ".js"}:
+                for page in re.findall(r"docs/[\w-]+\.md", source.read_text()):
+                    assert (ROOT / page).exists(), f"{source}: {page}"

@@ -36,7 +36,7 @@ class Converted(NamedTuple):
     pixels: NDArray[Any]
     """Upright and contiguous."""
     meta: dict[str, Any]
-    """The keys of docs/pictures.md. Each picture has a dict of its own."""
+    """The keys of docs/sources.md. Each picture has a dict of its own."""
 
 
 class Turn(NamedTuple):

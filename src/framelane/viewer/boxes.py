@@ -1,4 +1,4 @@
-"""Reads a detector's boxes, in the forms that docs/viewer.md lists."""
+"""Reads a detector's boxes, in the forms that docs/monitoring.md lists."""
 
 import math
 from typing import Any, TypeGuard
