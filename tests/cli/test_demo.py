@@ -1,9 +1,11 @@
 import contextlib
+import html
 import os
 import re
 import signal
 import subprocess
 import textwrap
+import urllib.parse
 from pathlib import Path
 
 import av
@@ -135,8 +137,12 @@ def test_the_view_opens_a_page_that_shows_the_lane(demo, clip, tmp_path):
     with open_page() as page:
         run = demo(clip, "--view", BROWSER=browser)
         url = run.process.stdout.readline().split()[-1]
-        eventually(lambda: opened.exists() and opened.read_text() == f"{url}\n")
-        page.goto(url)
+        eventually(lambda: opened.exists() and opened.read_text().endswith("\n"))
+        argument = opened.read_text().strip()  # Other users can read it.
+        file = Path(urllib.parse.unquote(argument.removeprefix("file://")))
+        assert url in html.unescape(file.read_text())
+        assert file.stat().st_mode & 0o077 == 0
+        page.goto(argument)
         for text in ("167\u00d7200\u00d73 uint8", "crc32", "FIFO reader", "latest reader"):
             page.get_by_text(text).wait_for()
     assert run.process.poll() is None

@@ -1,7 +1,9 @@
 """The demo's spinner, its page and its table."""
 
 import contextlib
+import html
 import os
+import tempfile
 import threading
 import webbrowser
 from collections.abc import Iterator
@@ -32,12 +34,22 @@ def progress(seconds: float) -> Iterator[None]:
 def in_a_browser(address: str) -> Iterator[None]:
     from framelane.viewer.server import serving  # It needs the media extra.
 
-    with serving(parse_address(address)) as url:
+    with serving(parse_address(address)) as url, contextlib.ExitStack() as stack:
         print(f"Watch at {url}", flush=True)
         # Without a desktop, a browser for text would take over the terminal.
         if any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))):
-            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+            page = stack.enter_context(_redirect_to(url))
+            threading.Thread(target=webbrowser.open, args=(page,), daemon=True).start()
         yield
+
+
+@contextlib.contextmanager
+def _redirect_to(url: str) -> Iterator[str]:
+    """The URL of a private file. Every user can read a command line, and `url` has the token."""
+    with tempfile.NamedTemporaryFile("w", prefix="framelane-", suffix=".html") as file:
+        file.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">')
+        file.flush()
+        yield Path(file.name).as_uri()
 
 
 def show(outcome: Outcome, video: Path | None) -> None:
