@@ -4,7 +4,9 @@
 
 Each starts from a NumPy array in one process, and ends with one in another. Plain Zenoh publishes
 `array.tobytes()` with blocking congestion control. The bridge has a writer and a reader as well as
-its two commands. They take turns, and the ratio is the median over pairs of turns.
+its two commands. So has "relayed", which is plain Zenoh between two lanes, with no checks, meta or
+timestamps. They take turns, and a share is the median over rounds of turns. CPU time is that of
+all of a contender's processes.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import zenoh
@@ -33,34 +36,63 @@ SHAPES = {
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 PLAIN_ENDPOINT = f"tcp/{ADDRESSES[0]}:7447"
 BRIDGE_ENDPOINT = f"tcp/{ADDRESSES[0]}:7448"
+RELAY_ENDPOINT = f"tcp/{ADDRESSES[0]}:7449"
 WARM_UP_S = 0.15
 BRIDGE = [sys.executable, "-m", "framelane", "bridge"]
 LANE = ["frames", "--insecure"]  # Plain Zenoh does not encrypt either.
 ITSELF = [sys.executable, "-m", "benchmarks.bridge"]
 
 
-def plain_session(role: str) -> zenoh.Session:
+def plain_session(role: str, endpoint: str = PLAIN_ENDPOINT) -> zenoh.Session:
     """With the bridge's buffer sizes, and without shared memory, which would skip the network."""
     config = zenoh.Config()
     for key, size in BUFFERS.items():
         config.insert_json5(key, str(size))
     config.insert_json5("listen/endpoints", "[]")
-    config.insert_json5(f"{role}/endpoints", f'["{PLAIN_ENDPOINT}"]')
+    config.insert_json5(f"{role}/endpoints", f'["{endpoint}"]')
     for feature in ("scouting/multicast", "scouting/gossip", "transport/shared_memory"):
         config.insert_json5(f"{feature}/enabled", "false")
     return zenoh.open(config)
 
 
+def matched_publisher(session: zenoh.Session) -> zenoh.Publisher:
+    blocking = zenoh.CongestionControl.BLOCK
+    publisher = session.declare_publisher("frames", congestion_control=blocking)
+    while not publisher.matching_status.matching:
+        time.sleep(0.01)
+    return publisher
+
+
+def relay_out() -> None:
+    with plain_session("listen", RELAY_ENDPOINT) as session:
+        publisher = matched_publisher(session)
+        for frame in fl.Reader("relayed", spin_us=0):
+            publisher.put(frame.array.tobytes())
+
+
+def relay_in() -> None:
+    with plain_session("connect", RELAY_ENDPOINT) as session, fl.Writer("relayed") as writer:
+        writer.wait_for_readers()
+        subscriber = session.declare_subscriber("frames")
+        for sample in subscriber:
+            writer.write(np.frombuffer(sample.payload.to_bytes(), np.uint8))
+
+
 def send_turns() -> None:
     """For each line of input, frames that begin with 1 for a while, and then one with 0."""
-    with plain_session("listen") as session, fl.Writer("frames") as writer:
-        publisher = session.declare_publisher(
-            "frames", congestion_control=zenoh.CongestionControl.BLOCK
-        )
+    with (
+        plain_session("listen") as session,
+        fl.Writer("frames") as writer,
+        fl.Writer("relayed") as relayed,
+    ):
         writer.wait_for_readers(timeout=20)
-        while not publisher.matching_status.matching:
-            time.sleep(0.01)
-        senders = {"plain": lambda array: publisher.put(array.tobytes()), "bridge": writer.write}
+        relayed.wait_for_readers(timeout=20)
+        publisher = matched_publisher(session)
+        senders = {
+            "plain": lambda array: publisher.put(array.tobytes()),
+            "relayed": relayed.write,
+            "bridge": writer.write,
+        }
         for line in sys.stdin:
             contender, seconds, size = line.strip().split(",")
             send, array = senders[contender], np.ones(SHAPES[size], np.uint8)
@@ -72,11 +104,16 @@ def send_turns() -> None:
 
 
 def receive_turns() -> None:
-    """For each line of input, prints the frames a second of one turn."""
-    with plain_session("connect") as session, fl.Reader("frames") as reader:
+    """For each line of input, prints the frames a second of one turn, and their number."""
+    with (
+        plain_session("connect") as session,
+        fl.Reader("frames") as reader,
+        fl.Reader("relayed") as relayed,
+    ):
         subscriber = session.declare_subscriber("frames")
         receivers: dict[str, Callable[[], np.ndarray]] = {
             "plain": lambda: np.frombuffer(subscriber.recv().payload.to_bytes(), np.uint8),
+            "relayed": lambda: relayed.read(20).array,
             "bridge": lambda: reader.read(20).array,
         }
         for line in sys.stdin:
@@ -86,7 +123,7 @@ def receive_turns() -> None:
             times.append(time.monotonic())
             warm = [moment for moment in times if moment >= times[0] + WARM_UP_S]
             warm = warm if len(warm) > 1 else times
-            print((len(warm) - 1) / (warm[-1] - warm[0]), flush=True)
+            print((len(warm) - 1) / (warm[-1] - warm[0]), len(times), flush=True)
 
 
 @contextlib.contextmanager
@@ -121,45 +158,62 @@ def joined_namespaces() -> Iterator[list[list[str]]]:
         yield prefixes
 
 
-def compare(seconds: float, turns: int) -> None:
+def cpu_seconds(process: subprocess.Popen[str]) -> float:
+    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+    return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
+
+
+def compare(seconds: float, turns: int, sizes: list[str]) -> None:
     with (
         joined_namespaces() as (near, far),
         tempfile.TemporaryDirectory() as here,
         tempfile.TemporaryDirectory() as there,
-        running([*near, *BRIDGE, "export", *LANE, "--listen", BRIDGE_ENDPOINT], here),
-        running([*far, *BRIDGE, "import", *LANE, "--connect", BRIDGE_ENDPOINT], there),
+        running([*near, *BRIDGE, "export", *LANE, "--listen", BRIDGE_ENDPOINT], here) as exporter,
+        running([*far, *BRIDGE, "import", *LANE, "--connect", BRIDGE_ENDPOINT], there) as importer,
         running([*near, *ITSELF, "--role", "send"], here) as sender,
         running([*far, *ITSELF, "--role", "receive"], there) as receiver,
+        running([*near, *ITSELF, "--role", "relay-out"], here) as outward,
+        running([*far, *ITSELF, "--role", "relay-in"], there) as inward,
     ):
+        between = {"plain": [], "relayed": [outward, inward], "bridge": [exporter, importer]}
 
-        def turn(contender: str, size: str) -> float:
+        def turn(contender: str, size: str) -> tuple[float, float]:
+            """Frames a second, and CPU microseconds for each."""
+            processes = [sender, *between[contender], receiver]
+            before = sum(map(cpu_seconds, processes))
             for process in (receiver, sender):
                 print(contender, seconds, size, sep=",", file=process.stdin, flush=True)
-            return float(receiver.stdout.readline())
+            rate, frames = map(float, receiver.stdout.readline().split())
+            return rate, (sum(map(cpu_seconds, processes)) - before) / frames * 1e6
 
-        print(f"{'Frames a second':<16}{'plain':>10}{'bridge':>10}{'bridge MB/s':>13}{'ratio':>8}")
-        for size, shape in SHAPES.items():
-            rates = [(turn("plain", size), turn("bridge", size)) for _ in range(turns)]
-            plain, bridge = map(statistics.median, zip(*rates, strict=True))
-            ratio = statistics.median(ours / theirs for theirs, ours in rates)
-            megabytes = bridge * np.prod(shape) / 1e6
-            print(f"{size:<16}{plain:>10.0f}{bridge:>10.0f}{megabytes:>13.0f}{ratio:>8.0%}")
+        print(f"{'':<22}{'frames/s':>10}{'of plain':>10}{'CPU us/frame':>14}")
+        for size in sizes:
+            rounds = [{name: turn(name, size) for name in between} for _ in range(turns)]
+            for name in between:
+                rate, cpu = map(statistics.median, zip(*(r[name] for r in rounds), strict=True))
+                share = statistics.median(r[name][0] / r["plain"][0] for r in rounds)
+                print(f"{size:<14}{name:<8}{rate:>10.0f}{share:>10.0%}{cpu:>14.1f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of a turn")
-    parser.add_argument("--turns", type=int, default=4, help="for each contender and size")
-    parser.add_argument("--role", choices=["send", "receive"], help=argparse.SUPPRESS)
+    parser.add_argument("--turns", type=int, default=3, help="for each contender and size")
+    parser.add_argument("--size", choices=SHAPES, action="append", help="by default, all")
+    roles = {
+        "send": send_turns,
+        "receive": receive_turns,
+        "relay-out": relay_out,
+        "relay-in": relay_in,
+    }
+    parser.add_argument("--role", choices=roles, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.role == "send":
-        send_turns()
-    elif options.role == "receive":
-        receive_turns()
+    if options.role:
+        roles[options.role]()
     elif os.geteuid() != 0:
         parser.exit(1, "making network namespaces needs root\n")
     else:
-        compare(options.seconds, options.turns)
+        compare(options.seconds, options.turns, options.size or list(SHAPES))
 
 
 if __name__ == "__main__":

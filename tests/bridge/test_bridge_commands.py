@@ -38,6 +38,8 @@ def test_without_zenoh_there_is_help_and_the_install_command():
     ("arguments", "status", "named"),
     [
         (["export", "cam"], 2, "--listen"),
+        (["export", "a", "b", "--name", "c", "--config", "unused"], 2, "--name"),
+        (["import", "a*", "--name", "c", "--config", "unused"], 2, "--name"),
         (["export", "a/b", "--config", "unused"], 2, "LANE"),
         (["import", "cam", "--connect", "\x1b[2J:7447"], 1, r'"\x1b[2J:7447" is not an endpoint'),
         (["import", "cam", "--config", "missing.json5"], 1, "missing.json5"),

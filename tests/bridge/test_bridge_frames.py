@@ -1,5 +1,6 @@
 """What crosses the bridge, on loopback."""
 
+import random
 import signal
 import time
 
@@ -14,11 +15,12 @@ from bridges import (
     write_until_blocked,
 )
 from support.arrays import assert_holds, nested_value, pattern
-from support.peers import checked_seq, have_written, start_writer, write_next
+from support.peers import checked_seq, have_written, in_thread, start_writer, write_next
 from support.processes import eventually
 
 import framelane as fl
 from framelane.bridge.wire import PULL_HOLD_S
+from framelane.lane.internal import fail
 from framelane.memory.dtypes import BY_NAME
 
 pytestmark = pytest.mark.slow
@@ -57,6 +59,40 @@ def test_arrays_of_every_type_and_shape_arrive_with_their_meta(bridges):
         frame = reader.read(PATIENCE_S)
         assert (frame.meta, frame.dropped) == (meta, 0)
         assert_holds(frame, data)
+
+
+@pytest.mark.parametrize("failure", [None, "broken"])
+def test_a_burst_of_unlike_frames_arrives_whole_and_ahead_of_the_end(bridges, failure):
+    def write_all():
+        for number, (data, meta) in enumerate(frames):
+            writer.write(data, meta=meta, timestamp_ns=number, timeout=PATIENCE_S)
+        fail(writer, failure)
+
+    bridges.exporter()
+    bridges.importer()
+    writer, reader = bridges.ends()
+    kinds = [
+        lambda seed: pattern(seed, (64, 64, 3)),
+        lambda seed: pattern(seed, (seed % 7, 2), "float16"),
+        lambda seed: pattern(seed, (3,), ml_dtypes.bfloat16),
+        lambda seed: np.array(seed, "complex64"),
+        lambda seed: {"a": pattern(seed, (5,)), "b": pattern(seed, (2, 3), "int64")},
+        lambda seed: pattern(seed, (seed % 4 * 100_000,)),
+        nested_value,
+    ]
+    chance, frames = random.Random(1), []
+    for _ in range(60):
+        kind = chance.choice(kinds)
+        for seed in range(chance.choice([1, 2, 10, 70])):
+            frames.append((kind(seed), chance.choice([None, None, {"seed": seed}])))
+    writing = in_thread(write_all)
+    for number, (data, meta) in enumerate(frames):
+        frame = reader.read(PATIENCE_S)
+        assert (frame.seq, frame.timestamp_ns, frame.meta) == (number + 1, number, meta)
+        assert_holds(frame, data)
+    writing.result(PATIENCE_S)
+    with pytest.raises(fl.PeerDied if failure else fl.EndOfStream):
+        reader.read(PATIENCE_S)
 
 
 @pytest.mark.root

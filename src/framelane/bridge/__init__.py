@@ -1,4 +1,4 @@
-"""Carries a lane to other machines over Zenoh. docs/network.md says what holds on the way."""
+"""Carries lanes to other machines over Zenoh. docs/network.md says what holds on the way."""
 
 import importlib.util
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
 import zenoh
 
 from framelane.bridge import wire
@@ -16,10 +15,15 @@ from framelane.lane.internal import (
     encoded_meta_of,
     has_default_timestamp,
     layout_of_frame,
+    notes_of,
     outline_of,
     raw_arrays,
 )
 from framelane.lane.reader import Reader
+
+_DEPTH = 5
+# After a full queue of frames, their writer is likely waking up with more. Fewer never wait.
+_REFILL_S = 100e-6
 
 
 def finish(query: zenoh.Query) -> None:
@@ -42,6 +46,8 @@ class Feed:
         self._pieces_left = self._bytes_left = 0
         self._finish_by = 0.0
         self._pieces_sent = 0
+        self._heads: list[wire.Head] = []  # Of the frames that the next piece will hold.
+        self._payload = bytearray()
         self._lock = threading.Lock()
         self._stopped = False
         self._reader: Reader | None = None
@@ -111,6 +117,7 @@ class Feed:
             self._reader = Reader(
                 self._address,
                 mode="fifo" if self._mode == "lossless" else "latest",
+                depth=_DEPTH,
                 device="cpu",
                 wait=False,
                 spin_us=0,  # Zenoh's threads need the core.
@@ -119,37 +126,63 @@ class Feed:
             return self._reader
 
     def _send_next(self, reader: Reader) -> None:
+        """The next frame, and in the same piece the small ones that wait behind it."""
         try:
             frame = reader.read(max(0, self._finish_by - time.monotonic()))
         except Timeout:
             self._send(wire.Idle(self._pieces_sent))
             return
-        with frame:
-            self._send_frame(frame)
+        try:
+            with contextlib.suppress(Timeout):
+                self._gather(frame, reader)
+        finally:  # Also ahead of the lane's end.
+            self._send_batch()
         if self._mode == "latest":
             self._finish_pull()
 
-    def _send_frame(self, frame: Frame) -> None:
+    def _gather(self, frame: Frame, reader: Reader) -> None:
+        """Copies frames into the batch until it is full. A large one is sent by itself."""
+        heads, room, known = self._heads, wire.PIECE_BYTES, None
+        most = wire.PIECE_FRAMES if self._mode == "lossless" else 1
+        while True:
+            with frame:
+                if (layout := layout_of_frame(frame)) is not known:
+                    known = layout
+                    encoded, is_one = wire.encode_layout(layout), wire.is_one_numpy_array(layout)
+                    bare_size = layout.nbytes + len(encoded)
+                size, is_default = bare_size, has_default_timestamp(frame)
+                head = wire.Head(encoded, None, frame.timestamp_ns, frame.dropped, is_default)
+                if (notes := notes_of(frame)) or layout.is_nested:
+                    head.outline, head.meta = outline_of(frame), encoded_meta_of(frame)
+                    size += len(notes or b"")
+                if size > room or 2 * size > wire.PIECE_BYTES:
+                    self._send_batch()
+                    self._send_alone(head, frame)
+                    return
+                self._payload += frame.array.data if is_one else b"".join(raw_arrays(frame))
+            heads.append(head)
+            room -= size
+            if room < size or len(heads) == most:
+                return
+            frame = reader.read(0 if len(heads) < _DEPTH else _REFILL_S)
+
+    def _send_batch(self) -> None:
+        if self._heads:
+            piece, payload = wire.Frames(self._pieces_sent, self._heads), self._payload
+            self._heads, self._payload = [], bytearray()
+            self._send(piece, payload)
+
+    def _send_alone(self, head: wire.Head, frame: Frame) -> None:
         chunks = (
             array[start : start + wire.PIECE_BYTES].tobytes()
             for array in raw_arrays(frame)
             for start in range(0, len(array), wire.PIECE_BYTES)
         )
-        layout = msgspec.msgpack.encode(layout_of_frame(frame).specs)
-        head = wire.Head(
-            self._pieces_sent,
-            layout,
-            encoded_meta_of(frame),
-            frame.timestamp_ns,
-            frame.dropped,
-            is_default_timestamp=has_default_timestamp(frame),
-            outline=outline_of(frame),
-        )
-        self._send(head, next(chunks, b""))
+        self._send(wire.Frames(self._pieces_sent, [head]), next(chunks, b""))
         for chunk in chunks:
             self._send(wire.More(self._pieces_sent), chunk)
 
-    def _send(self, piece: wire.Piece, chunk: bytes = b"") -> None:
+    def _send(self, piece: wire.Piece, chunk: bytes | bytearray = b"") -> None:
         query, message = self._await_pull(), wire.encode(piece)
         query.reply(self._key, chunk, attachment=message)
         self._pieces_sent += 1

@@ -1,116 +1,134 @@
-"""Publishes a remote lane here. Each stream gets a writer of its own, so a break always shows."""
+"""Decides which remote lanes to publish here, and keeps a copy of each."""
 
-import time
-from collections.abc import Callable
+import fnmatch
+import queue
+from collections.abc import Callable, Mapping, Sequence
 
 import zenoh
 
 from framelane.bridge import wire
-from framelane.bridge.stream import Stream
-from framelane.errors import LimitExceeded, PeerDied, ProtocolError
-from framelane.lane.frame import Draft
-from framelane.lane.internal import checked_notes, fail, loan_like, raw_arrays, set_timestamp, skip
-from framelane.lane.writer import Writer
+from framelane.bridge.lane_copy import LaneCopy
+from framelane.errors import Error
+from framelane.lane.address import parse_address, resolve_group
 
-_PAUSE_AFTER_BREAK_S = 0.2
-_INT64_MAX = 2**63 - 1
+_SIGNAL_CHECK_S = 0.2  # A signal that another thread gets does not end our wait.
 
 
 class Importer:
-    """Writes the lane exported as `name` to `address`, and tells `report` of each start and end."""
+    """Writes lanes to the `named` addresses, by their names on the network, and under their own
+    names those that `patterns` match.
+    """
 
     def __init__(
         self,
         session: zenoh.Session,
-        address: str,
-        name: str,
+        named: Mapping[str, str],
+        patterns: Sequence[str],
         mode: wire.Mode,
         group: str | int | None,
         report: Callable[[str], None],
     ) -> None:
         self._session = session
-        self._address = address
-        self._name = name
+        self._named = named
+        self._patterns = patterns
         self._mode = mode
-        self._group = group
+        self._group = resolve_group(group)
         self._report = report
+        self._news: queue.SimpleQueue[zenoh.Sample | LaneCopy] = queue.SimpleQueue()
+        self._offers: dict[str, set[str]] = {}  # The keys of the live tokens, by name.
+        self._copies: dict[str, LaneCopy] = {}
+        self._failed: set[str] = set()  # Left out until they are offered anew.
+        self._was_full = False
 
     def run(self) -> None:
-        """Until it is interrupted, or the exporter sends something that cannot be published."""
-        writer = Writer(self._address, group=self._group)
+        """Until it is interrupted, or every lane that it could have has failed.
+
+        It closes the session, since nothing else ends a wait for a silent exporter.
+        """
         try:
-            self._report(f'Importing "{self._name}", {self._mode}. Stop with Ctrl-C.')
-            while True:
-                failure = self._import_one_stream(writer)
-                fail(writer, failure and f"the bridge's stream broke: {failure}")
-                if failure is None:
-                    self._report("The stream ended: its writer closed it.")
-                else:
-                    self._report(f"The stream broke: {failure}.")
-                    time.sleep(_PAUSE_AFTER_BREAK_S)
-                writer = Writer(self._address, group=self._group)
-        finally:
-            # Even on Ctrl-C: the source goes on, so readers have not seen its end.
-            fail(writer, "the bridge was stopped")
-
-    def _import_one_stream(self, writer: Writer) -> str | None:
-        """Returns why it broke, or None if the source closed."""
-        writer.wait_for_readers()  # So that the source's wait_for_readers() waits for one here.
-        with Stream(self._session, self._name, self._mode) as stream:
-            self._report("Connected to the exporter.")
-            try:
+            for name in self._named:
+                self._start(name)
+            wanted = ", ".join(f'"{each}"' for each in (*self._named, *self._patterns))
+            self._report(f"Importing {wanted}, {self._mode}. Stop with Ctrl-C.")
+            liveliness = self._session.liveliness()
+            with liveliness.declare_subscriber(wire.ALL_OFFERS, self._news.put, history=True):
                 while True:
-                    piece, chunk = stream.receive()
-                    if isinstance(piece, wire.End):
-                        return piece.failure
-                    if not isinstance(piece, wire.Head):
-                        raise ProtocolError("the exporter sent a message out of turn")
-                    self._skip(writer, piece.dropped)
-                    with _loan_for(piece, writer) as draft:
-                        stamp = _local_timestamp(piece, stream)
-                        set_timestamp(draft, stamp, is_default=piece.is_default_timestamp)
-                        _fill(draft, chunk, stream)
-            except PeerDied as error:
-                return str(error)
+                    self._take_news()
+        finally:
+            for copy in self._copies.values():
+                copy.stop()
+            self._session.close()  # type: ignore[no-untyped-call]
+            for copy in self._copies.values():
+                copy.join()
 
-    def _skip(self, writer: Writer, count: int) -> None:
-        """Leaves a gap in the seqs, which readers count as dropped."""
-        if count and self._mode != "latest":
-            raise ProtocolError("the exporter skipped frames of a lossless stream")
-        skip(writer, count)
+    def _take_news(self) -> None:
+        try:
+            news = self._news.get(timeout=_SIGNAL_CHECK_S)
+        except queue.Empty:
+            return
+        if isinstance(news, LaneCopy):
+            del self._copies[news.name]
+            if news.error is not None:
+                self._leave_out(news.name, news.error)
+        elif not self._note_offer(news):
+            return
+        for name in sorted(self._offers.keys() - self._copies.keys() - self._failed):
+            if name in self._named or self._has_room():
+                try:
+                    self._start(name)
+                except (Error, OSError) as error:
+                    self._leave_out(name, error)
 
+    def _note_offer(self, sample: zenoh.Sample) -> bool:
+        """Whether it is of a lane that the user asked for."""
+        key = str(sample.key_expr)
+        name = wire.offered_name(key)
+        if name is None or not (name in self._named or self._matches(name)):
+            return False
+        if sample.kind == zenoh.SampleKind.PUT:
+            if key not in self._offers.setdefault(name, set()):
+                self._offers[name].add(key)
+                self._failed.discard(name)
+        elif name in self._offers:
+            self._offers[name].discard(key)
+            if not self._offers[name]:
+                del self._offers[name]
+                self._failed.discard(name)
+        return True
 
-def _loan_for(head: wire.Head, writer: Writer) -> Draft:
-    try:
-        layout = wire.decode_layout(head.layout, head.outline is not None)
-        notes = checked_notes(layout, head.outline, head.meta)
-    except (ValueError, LimitExceeded) as error:
-        raise ProtocolError(f"the exporter sent a malformed layout: {str(error)[:200]}") from None
-    draft = loan_like(layout, writer)
-    draft.meta = notes
-    return draft
+    def _matches(self, name: str) -> bool:
+        """A peer chose the name, so it must be a plain one: no path, and no region."""
+        if "/" in name or ":" in name:
+            return False
+        try:
+            parse_address(name)
+        except ValueError:
+            return False
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._patterns)
 
+    def _has_room(self) -> bool:
+        has_room = len(self._copies.keys() - self._named.keys()) < wire.MAX_MATCHED_LANES
+        if not has_room and not self._was_full:
+            self._report(f"More than {wire.MAX_MATCHED_LANES} lanes match. The others must wait.")
+            self._was_full = True
+        return has_room
 
-def _fill(draft: Draft, chunk: bytes, stream: Stream) -> None:
-    """Begins with `chunk`, which came with the frame's head."""
-    for array in raw_arrays(draft):
-        filled = 0
-        while filled < len(array):
-            if not chunk:
-                piece, chunk = stream.receive()
-                if not isinstance(piece, wire.More) or not chunk:
-                    raise ProtocolError("the exporter sent fewer bytes than a frame's shape needs")
-            if len(chunk) > len(array) - filled:
-                break
-            array[filled : filled + len(chunk)] = chunk
-            filled, chunk = filled + len(chunk), b""
-        if chunk:
-            break
-    if chunk:
-        raise ProtocolError("the exporter sent more bytes than a frame's shape holds")
+    def _start(self, name: str) -> None:
+        self._copies[name] = LaneCopy(
+            self._session,
+            self._named.get(name, name),
+            name,
+            self._mode,
+            self._group,
+            is_offered=None if name in self._named else lambda: name in self._offers,
+            report=lambda line: self._report(f"{name}: {line}"),
+            on_end=self._news.put,
+        )
+        if name not in self._named:
+            self._report(f'Found "{name}".')
 
-
-def _local_timestamp(head: wire.Head, stream: Stream) -> int:
-    if not head.is_default_timestamp:
-        return head.timestamp_ns
-    return max(-_INT64_MAX, min(head.timestamp_ns + stream.clock_offset_ns, _INT64_MAX))
+    def _leave_out(self, name: str, error: Exception) -> None:
+        if not self._patterns and not self._copies:
+            raise error
+        self._failed.add(name)
+        self._report(f"{name}: Left out until it is exported anew: {error}")

@@ -48,7 +48,9 @@ def reporting_mismatches(
         reported: dict[Endpoint, str | None] = {}
         while not ended.wait(_LOOK_EVERY_S):
             with using_session:
-                is_connected = ended.is_set() or len(session.info.links()) >= len(endpoints)
+                if ended.is_set() or session.is_closed():
+                    return
+                is_connected = len(session.info.links()) >= len(endpoints)
             for endpoint in endpoints:
                 mismatch = None if is_connected else find_mismatch(endpoint, key)
                 if mismatch not in (None, reported.get(endpoint)) and not ended.is_set():

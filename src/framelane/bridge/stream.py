@@ -1,9 +1,10 @@
 """The importer's end of one stream: it keeps pulls open, and hands out their pieces in order."""
 
 import collections
+import contextlib
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import zenoh
@@ -16,12 +17,18 @@ _TOKEN_PATIENCE = 10  # In retries.
 
 
 class Stream:
-    """Waits for an exporter of `name`, however long. Closing it frees the source lane."""
+    """Waits for an exporter of `name`. Closing it frees the source lane.
 
-    def __init__(self, session: zenoh.Session, name: str, mode: wire.Mode) -> None:
+    `check` is called again and again until the first frame comes, and raises to end the wait.
+    """
+
+    def __init__(
+        self, session: zenoh.Session, name: str, mode: wire.Mode, check: Callable[[], None]
+    ) -> None:
         self._session = session
         self._name = name
         self._mode = mode
+        self._check = check
         self.clock_offset_ns = 0
         """What to add to a time of the exporter's monotonic clock."""
         while not self._start():
@@ -47,23 +54,26 @@ class Stream:
         self._id = secrets.token_hex(8)
         key = wire.stream_key(self._name, self._id)
         self._token = self._session.liveliness().declare_token(key)
-        for _ in range(_TOKEN_PATIENCE):
-            asked_ns = time.monotonic_ns()
-            for piece, _ in _pieces_of(self._pull(0)):
-                if isinstance(piece, wire.Refusal):
-                    raise Error(f'the exporter of "{self._name}" refused: {piece.reason}')
-                if not isinstance(piece, wire.Hello):
-                    raise ProtocolError("the exporter did not begin with a greeting")
-                self.clock_offset_ns = (asked_ns + time.monotonic_ns()) // 2 - piece.clock_ns
-                return True
-            time.sleep(_RETRY_S)
-        self.__exit__()
+        with contextlib.ExitStack() as unless_started:
+            unless_started.push(self)
+            for _ in range(_TOKEN_PATIENCE):
+                self._check()
+                asked_ns = time.monotonic_ns()
+                for piece, _ in _pieces_of(self._pull(0)):
+                    if isinstance(piece, wire.Refusal):
+                        raise Error(f'the exporter of "{self._name}" refused: {piece.reason}')
+                    if not isinstance(piece, wire.Hello):
+                        raise ProtocolError("the exporter did not begin with a greeting")
+                    self.clock_offset_ns = (asked_ns + time.monotonic_ns()) // 2 - piece.clock_ns
+                    unless_started.pop_all()
+                    return True
+                time.sleep(_RETRY_S)
         return False
 
     def _pull_for_ever(self) -> Iterator[tuple[wire.Piece, bytes]]:
         pulls = wire.OPEN_PULLS[self._mode]
         unfinished = collections.deque(self._pull(number + 1) for number in range(pulls))
-        expected = 1
+        expected, has_begun = 1, False
         while True:
             first = expected
             for piece, chunk in _pieces_of(unfinished.popleft()):
@@ -71,7 +81,10 @@ class Stream:
                     raise PeerDied("a part of it was lost on the way")
                 expected += 1
                 if not isinstance(piece, wire.Idle):
+                    has_begun = True
                     yield piece, chunk
+                elif not has_begun:
+                    self._check()
             if expected == first:
                 raise PeerDied("the exporter or the link to it is gone")
             pulls += 1

@@ -5,7 +5,10 @@ and asks for it with numbered queries, called pulls. The exporter answers each p
 number of pieces, and sends nothing unasked: that is the back-pressure.
 
 A piece is a reply, with a message as its attachment and array bytes as its payload. The first pull
-gets Hello. Then each frame is a Head and as many More as its arrays need, and End comes last.
+gets Hello, and End comes last. Between them, Frames holds the small frames that were waiting, or
+begins one large frame, which More continues.
+
+An exporter holds a token for each lane that it offers, by which an importer's patterns find it.
 """
 
 import functools
@@ -20,8 +23,9 @@ from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane.internal import MAX_META_BYTES
 from framelane.memory.layout import ArraySpec, Layout, layout_of
 
-VERSION = 2
+VERSION = 3
 PIECE_BYTES = 256 << 10  # Small enough to stay in the cache through Zenoh's copies.
+PIECE_FRAMES = 64
 PULL_BYTES = 4 << 20
 PULL_PIECES = 128  # Fewer than Zenoh queues for a query, so that a slow reader blocks no link.
 OPEN_PULLS = {"lossless": 3, "latest": 2}
@@ -30,6 +34,8 @@ OPEN_PULLS = {"lossless": 3, "latest": 2}
 PULL_TIMEOUT_S = 20.0
 PULL_HOLD_S = 2.0
 MAX_MESSAGE_BYTES = 2 * MAX_META_BYTES + PIECE_BYTES
+MAX_MATCHED_LANES = 256  # For one command. Each takes threads and descriptors.
+ALL_OFFERS = "framelane/*/offers/*"
 
 _MAGIC = b"framelane"
 _PREFIX = _MAGIC + bytes([VERSION])
@@ -59,7 +65,7 @@ class Refusal(_Piece):
     reason: _Reason
 
 
-class Head(_Piece):
+class Head(msgspec.Struct, array_like=True, gc=False):
     layout: bytes
     meta: Annotated[bytes, msgspec.Meta(max_length=MAX_META_BYTES)] | None
     timestamp_ns: _Nanoseconds
@@ -68,8 +74,14 @@ class Head(_Piece):
     outline: Annotated[bytes, msgspec.Meta(max_length=MAX_META_BYTES)] | None = None  # If nested.
 
 
+class Frames(_Piece):
+    """Its payload has their arrays, one after another and without padding."""
+
+    heads: Annotated[list[Head], msgspec.Meta(min_length=1, max_length=PIECE_FRAMES)]
+
+
 class More(_Piece):
-    """The next bytes of the frame. No piece spans two arrays."""
+    """The next bytes of a large frame."""
 
 
 class Idle(_Piece):
@@ -80,7 +92,7 @@ class End(_Piece):
     failure: _Reason | None  # None when the writer closed its lane.
 
 
-Piece = Hello | Refusal | Head | More | Idle | End
+Piece = Hello | Refusal | Frames | More | Idle | End
 
 _encoder = msgspec.msgpack.Encoder()
 _pull_decoder = msgspec.msgpack.Decoder(Pull)
@@ -93,6 +105,16 @@ def frames_key(name: str) -> str:
 
 def stream_key(name: str, stream: str) -> str:
     return f"{_lane_key(name)}/streams/{stream}"
+
+
+def offer_key(name: str, offer: str) -> str:
+    return f"{_lane_key(name)}/offers/{offer}"
+
+
+def offered_name(key: str) -> str | None:
+    """The inverse of `offer_key`. None for a key that it cannot have made."""
+    name = urllib.parse.unquote(key.removeprefix("framelane/").partition("/")[0])
+    return name if key == offer_key(name, key.rpartition("/")[2]) else None
 
 
 def _lane_key(name: str) -> str:
@@ -125,6 +147,16 @@ def _decode(decoder: msgspec.msgpack.Decoder[_T], data: zenoh.ZBytes | None) -> 
         return decoder.decode(encoded[len(_PREFIX) :])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ProtocolError(f"a message is malformed: {str(error)[:200]}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def encode_layout(layout: Layout) -> bytes:
+    return _encoder.encode(layout.specs)
+
+
+def is_one_numpy_array(layout: Layout) -> bool:
+    """Then `.array` has all the bytes, and is several times quicker than `raw_arrays`."""
+    return not layout.is_dict and layout.nbytes > 0 and layout.specs[0].element.numpy is not None
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """The arguments of `framelane bridge export`, `import` and `keygen`."""
 
 import contextlib
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,14 +11,18 @@ import typer
 from framelane._text import printable
 from framelane.cli.arguments import check_socket_address
 from framelane.cli.running import interruptible
+from framelane.lane.patterns import is_pattern
 
 if TYPE_CHECKING:
     import zenoh
 
 bridge = typer.Typer(rich_markup_mode=None)
 
-_Lane = Annotated[
-    str, typer.Argument(metavar="LANE", help="The lane's name or socket path on this machine.")
+_Lanes = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="LANE...", help="Names or socket paths on this machine, or patterns like 'robot.*'."
+    ),
 ]
 _Listen = Annotated[
     list[str] | None,
@@ -41,13 +46,13 @@ _Insecure = Annotated[
 ]
 _Name = Annotated[
     str | None,
-    typer.Option("--name", metavar="NAME", help="The lane's name on the network. Default: LANE."),
+    typer.Option("--name", metavar="NAME", help="A single lane's name on the network."),
 ]
 
 
 @bridge.callback(invoke_without_command=True)
 def overview(context: typer.Context) -> None:
-    """Carry a lane to another machine, over Zenoh.
+    """Carry lanes to another machine, over Zenoh.
 
     \b
     Example, on the camera's machine and on another that has a copy of the key file:
@@ -79,7 +84,7 @@ def make_key(
 
 @bridge.command("export")
 def export_lane(
-    lane: _Lane,
+    lanes: _Lanes,
     listen: _Listen = None,
     connect: _Connect = None,
     key: _Key = None,
@@ -87,24 +92,26 @@ def export_lane(
     config: _Config = None,
     name: _Name = None,
 ) -> None:
-    """Offer a lane of this machine to importers.
+    """Offer lanes of this machine to importers.
 
     An endpoint beyond loopback needs --key. Without one, whoever reaches the endpoint can read the
-    lane and make its writer wait.
+    lanes and make their writers wait.
 
     \b
-    Example:
+    Examples:
       framelane bridge export cam --key cam.key --listen tcp/10.0.0.5:7447
+      framelane bridge export cam 'robot.*' --key cam.key --listen tcp/10.0.0.5:7447
     """
-    with _session(lane, listen, connect, config, key, insecure) as session:
+    named, patterns = _sort_lanes(lanes, name)
+    with _session(listen, connect, config, key, insecure) as session:
         from framelane.bridge.exporter import Exporter
 
-        Exporter(session, lane, name or lane, _report).run()
+        Exporter(session, named, patterns, _report).run()
 
 
 @bridge.command("import")
 def import_lane(
-    lane: _Lane,
+    lanes: _Lanes,
     connect: _Connect = None,
     listen: _Listen = None,
     key: _Key = None,
@@ -119,26 +126,38 @@ def import_lane(
         typer.Option("--group", metavar="GROUP", help="A Unix group whose members may read too."),
     ] = None,
 ) -> None:
-    """Make an exported lane appear on this machine.
+    """Make exported lanes appear on this machine.
 
     Every frame arrives, and the source waits for the readers here, unless --latest is given.
 
     \b
     Examples:
       framelane bridge import cam --key cam.key --connect tcp/10.0.0.5:7447
+      framelane bridge import cam 'robot.*' --key cam.key --connect tcp/10.0.0.5:7447
       framelane bridge import door --name cam --latest --key cam.key --connect tcp/10.0.0.5:7447
     """
     mode: Literal["lossless", "latest"] = "latest" if latest else "lossless"
     admitted = int(group) if group and group.isdecimal() else group
-    with _session(lane, listen, connect, config, key, insecure) as session:
+    named, patterns = _sort_lanes(lanes, name)
+    with _session(listen, connect, config, key, insecure) as session:
         from framelane.bridge.importer import Importer
 
-        Importer(session, lane, name or lane, mode, admitted, _report).run()
+        Importer(session, named, patterns, mode, admitted, _report).run()
+
+
+def _sort_lanes(lanes: list[str], name: str | None) -> tuple[dict[str, str], list[str]]:
+    """The addresses by their names on the network, and the patterns."""
+    for lane in lanes:
+        check_socket_address(lane, "LANE")
+    patterns = [unicodedata.normalize("NFC", lane) for lane in lanes if is_pattern(lane)]
+    if name and (patterns or len(lanes) > 1):
+        raise typer.BadParameter("it takes one lane, and no pattern", param_hint="--name")
+    named = (lane for lane in lanes if not is_pattern(lane))
+    return {unicodedata.normalize("NFC", name or lane): lane for lane in named}, patterns
 
 
 @contextlib.contextmanager
 def _session(
-    lane: str,
     listen: list[str] | None,
     connect: list[str] | None,
     config: Path | None,
@@ -146,7 +165,6 @@ def _session(
     insecure: bool,
 ) -> Iterator["zenoh.Session"]:
     """Checks the arguments, and turns Ctrl-C and SIGTERM into a clean end of the block."""
-    check_socket_address(lane, "LANE")
     if not (listen or connect or config):
         raise typer.BadParameter("give --listen, --connect or --config")
     if key_file is not None and insecure:
