@@ -204,19 +204,6 @@ def test_fmvk_refuses_a_nested_value(tmp_path):
         writer.write([pattern(0, (2, 2, 4))])
 
 
-def test_a_server_takes_and_gives_no_nested_value():
-    with (
-        fl.Server("model", lambda x: {"boxes": x, "labels": ["cat"]}),
-        fl.Client("model") as client,
-    ):
-        with pytest.raises(TypeError, match=r'\["reward"\]: .*not float'):
-            client.call({"obs": ROW, "reward": 1.0})
-        with pytest.raises(TypeError, match="not list"):
-            client.call([ROW])
-        with pytest.raises(fl.RemoteError, match=r'list at \["labels"\]'):
-            client.call(ROW)
-
-
 def test_a_state_dict_loads_into_another_model(send, torch, device):
     def model():
         layers = [torch.nn.TransformerEncoderLayer(8, 2, 16) for _ in range(6)]

@@ -1,6 +1,7 @@
 """A worker's process. It runs torch's own loop, over queues of ours."""
 
 import contextlib
+import gc
 import math
 import pickle
 import queue
@@ -34,6 +35,7 @@ class Sockets(NamedTuple):
 
 
 def run(loop: Callable[..., None], arguments: dict[str, Any], sockets: Sockets) -> None:
+    gc.freeze()  # The trainer's garbage may own threads or GPU memory, which a fork cannot free.
     die_with(sockets.parent)
     if arguments["persistent_workers"]:  # They outlive a Ctrl-C that the trainer catches.
         signal.signal(signal.SIGINT, lambda *_: None)
