@@ -190,7 +190,7 @@ def test_a_dataset_may_use_a_loader_of_its_own(inner_class):
     assert numbers_in(DataLoader(dataset, None, num_workers=2)) == list(range(6))
 
 
-def test_workers_outlive_the_thread_that_started_them():
+def workers_outlive_the_thread_that_started_them(parent):
     loader = DataLoader(Items(40, filled), num_workers=2, timeout=60)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         batches = pool.submit(iter, loader).result()
@@ -198,10 +198,19 @@ def test_workers_outlive_the_thread_that_started_them():
     assert numbers_in(batches) == list(range(4, 40))
 
 
-def test_threads_may_each_run_a_loader():
+def threads_may_each_run_a_loader(parent):
     loaders = [DataLoader(Items(30, filled), num_workers=1, timeout=60) for _ in range(6)]
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         assert list(pool.map(numbers_in, loaders)) == [list(range(30))] * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "check", [workers_outlive_the_thread_that_started_them, threads_may_each_run_a_loader]
+)
+def test_threads(spawn, check):
+    """In a new process: once PyAV has scaled a frame, any fork from another thread hangs."""
+    spawn(check).result(90)
 
 
 class Sums(data.Dataset):

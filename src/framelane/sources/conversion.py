@@ -1,6 +1,5 @@
 """Turning a decoded frame into an upright array of the wanted form, and its meta."""
 
-import functools
 import struct
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +13,6 @@ from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, shape_of
 
 if TYPE_CHECKING:
     from av import VideoFrame
-    from av.video.reformatter import VideoReformatter
 
 # By whether a picture is mirrored across, and down, once it is transposed. One pass does it all,
 # several times as fast as a flip of its own.
@@ -63,16 +61,6 @@ class Plan(NamedTuple):
     """The result's. For YUV it names the matrix and the range to convert to."""
 
 
-class Scaler:
-    """For one source to keep, since setting it up costs more than converting a small frame."""
-
-    @functools.cached_property
-    def reformatter(self) -> "VideoReformatter":
-        from av.video.reformatter import VideoReformatter
-
-        return VideoReformatter()
-
-
 def plan_conversion(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = None) -> Plan:
     """Reads only the frame's size and tags, so its pixels may lie on a GPU.
 
@@ -97,12 +85,7 @@ def plan_conversion(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | No
     return Plan(pix_fmt, (size[0], size[1]), turn, space, "full" if is_full else "limited", meta)
 
 
-def convert(
-    frame: "VideoFrame",
-    form: Form,
-    pixel_aspect: Fraction | None = None,
-    scaler: Scaler | None = None,
-) -> Converted:
+def convert(frame: "VideoFrame", form: Form, pixel_aspect: Fraction | None = None) -> Converted:
     """Carries out `plan_conversion` on the CPU. `pixel_aspect` is the stream's sample aspect ratio.
 
     Raises:
@@ -112,7 +95,7 @@ def convert(
 
     plan = plan_conversion(frame, form, pixel_aspect)
     try:
-        frame = _reformatted(frame, plan, scaler or Scaler())
+        frame = _reformatted(frame, plan)
         pixels = (_turned(frame, plan.turn) if any(plan.turn) else frame).to_ndarray()
     except FFmpegError as error:
         wanted = "{}x{} {}".format(*plan.size, plan.pix_fmt)
@@ -136,11 +119,10 @@ def _turn_of(frame: "VideoFrame") -> Turn:
     return Turn(False, x_by_x < 0, y_by_y < 0)
 
 
-def _reformatted(frame: "VideoFrame", plan: Plan, scaler: Scaler) -> "VideoFrame":
+def _reformatted(frame: "VideoFrame", plan: Plan) -> "VideoFrame":
     width, height = plan.size[::-1] if plan.turn.transpose else plan.size
     space = plan.meta.get("color_space")
-    return scaler.reformatter.reformat(
-        frame,
+    return frame.reformat(
         width,
         height,
         _MADE_AS.get(plan.pix_fmt, plan.pix_fmt),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from framelane.sources.conversion import Scaler, convert
+from framelane.sources.conversion import convert
 from framelane.sources.decoding import (
     LOW_DELAY,
     TAIL_BYTES,
@@ -48,9 +48,8 @@ def read_video(
     path: str | os.PathLike[str], form: Form = RGB, *, loop: bool = False
 ) -> Generator[Picture, None, None]:
     """Like `decode_file`, with each frame as an upright array."""
-    scaler = Scaler()
     for decoded in decode_file(Path(path), Settings(), loop=loop):
-        yield Picture(convert(decoded.frame, form, None, scaler).pixels, decoded.seconds)
+        yield Picture(convert(decoded.frame, form).pixels, decoded.seconds)
 
 
 def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterator[Decoded]:

@@ -21,7 +21,7 @@ from framelane.cli.pub.sources import prepare
 from framelane.cli.running import Progress, until_stopped
 from framelane.cli.text import describe_error
 from framelane.sources import gpu_conversion
-from framelane.sources.conversion import Scaler, convert, plan_conversion
+from framelane.sources.conversion import convert, plan_conversion
 from framelane.sources.decoding import Decoded
 from framelane.sources.pacing import Pacer, Thinner
 
@@ -32,7 +32,7 @@ _PATIENCE_WITH_THREADS_S = 0.5
 
 
 def _ready_to_publish(
-    job: Job, cue: Cue, writer: fl.Writer, notices: Notices, scaler: Scaler
+    job: Job, cue: Cue, writer: fl.Writer, notices: Notices
 ) -> tuple[Any, dict[str, Any]]:
     """A filled draft of `writer` or an array to copy, and its meta. Every frame passes here."""
     if not isinstance(decoded := cue.content, Decoded):
@@ -46,7 +46,7 @@ def _ready_to_publish(
         if gpu_conversion.can_convert(plan):
             return gpu_conversion.convert_into_draft(frame, plan, writer, gpu), plan.meta
         notices.say_once("Only the CPU can convert these colours, so frames pass through the host.")
-    return convert(frame, job.form, decoded.pixel_aspect, scaler)
+    return convert(frame, job.form, decoded.pixel_aspect)
 
 
 class Publisher:
@@ -105,7 +105,7 @@ class Publisher:
         return writer.wait_for_readers(self.job.readers)
 
     def _play(self, writer: fl.Writer, cues: Iterator[Cue]) -> None:
-        job, count, scaler = self.job, 0, Scaler()
+        job, count = self.job, 0
         pacer = Pacer(math.inf if job.fps == 0 else 1, self._stop.wait)
         thinner = Thinner(job.max_fps) if job.max_fps else None
         started, slept_s = time.monotonic(), 0.0
@@ -116,7 +116,7 @@ class Publisher:
                 if isinstance(cue.content, fl.Draft):
                     cue.content.discard()
                 continue
-            content, picture_meta = _ready_to_publish(job, cue, writer, self._notices, scaler)
+            content, picture_meta = _ready_to_publish(job, cue, writer, self._notices)
             if not cue.is_live:
                 ready = time.monotonic()
                 pacer.wait_until(cue.seconds)
