@@ -46,7 +46,10 @@ if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(nanobind CONFIG REQUIRED)
   sources_in(sources python profile)
-  nanobind_add_module(_native NOMINSIZE LTO ${sources})
+  if(Python_VERSION VERSION_GREATER_EQUAL 3.14)  # 3.13t lacks what the binding's lock needs.
+    set(free_threaded FREE_THREADED)
+  endif()
+  nanobind_add_module(_native NOMINSIZE LTO ${free_threaded} ${sources})
   target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
   target_link_libraries(_native PRIVATE core)
   target_compile_options(_native PRIVATE -Wno-invalid-offsetof)  # CPython finds members by offset.

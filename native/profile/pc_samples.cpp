@@ -87,6 +87,6 @@ nb::list condense_pcs(uintptr_t records, size_t count, const std::vector<uint32_
 
 }  // namespace
 
-void bind_pc_samples(nb::module_& module) { module.def("condense_pcs", condense_pcs); }
+void bind_pc_samples(Module& module) { module.def("condense_pcs", condense_pcs); }
 
 }  // namespace framelane

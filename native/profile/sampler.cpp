@@ -150,6 +150,7 @@ class StackSampler {
   // A thread that has a frame is alive, since it cannot leave that frame without the GIL.
   template <class Visit>
   void for_each_thread(Visit visit) {
+    if (kIsFreeThreaded) return;  // Nothing would hold the threads still. The ticks go on.
     // A collection could run finalizers, and so let the threads move on under our feet.
     struct Pause {
       const bool was_enabled = PyGC_Disable();
@@ -228,8 +229,8 @@ class StackSampler {
 
 }  // namespace
 
-void bind_sampler(nb::module_& module) {
-  nb::class_<StackSampler>(module, "StackSampler")
+void bind_sampler(Module& module) {
+  Class<StackSampler>(module, "StackSampler")
       .def(nb::init<int64_t>())
       .def("run", &StackSampler::run)
       .def("drain", &StackSampler::drain);

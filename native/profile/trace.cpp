@@ -72,7 +72,7 @@ void record(Kind kind, PyObject* label, const Values& values) {
 
 }  // namespace framelane::trace
 
-void framelane::bind_trace(nb::module_& module) {
+void framelane::bind_trace(Module& module) {
   module.def("start_tracing", trace::start);
   module.def("stop_tracing", [] { trace::is_on = false; });
   module.def("is_tracing", [] { return trace::is_on; });

@@ -16,6 +16,7 @@ nb::object wrap(nb::handle owner, void* data, nb::handle dtype, size_t ndim, con
   nb::object array = owned(PyArray_NewFromDescr(
       &PyArray_Type, reinterpret_cast<PyArray_Descr*>(Py_NewRef(dtype.ptr())),
       static_cast<int>(ndim), shape, strides, data, writable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+  share_count(array.ptr());
   // NumPy lets nobody make it writable again, since this base offers no writable buffer.
   if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), Py_NewRef(owner.ptr())) <
       0) {
@@ -81,14 +82,14 @@ std::optional<DenseArray> as_dense_array(PyObject* object) {
                     static_cast<size_t>(PyArray_NDIM(array))};
 }
 
-void bind_arrays(nb::module_& module) {
+void bind_arrays(Module& module) {
   // Not at once: a profiled program must get to import NumPy itself, after it has set
   // OMP_NUM_THREADS and the like.
   module.def("load_numpy", [] {
     if (_import_array() < 0) throw nb::python_error();
   });
 
-  nb::class_<PythonLayout>(module, "Layout")
+  Class<PythonLayout>(module, "Layout")
       .def("__init__", init_layout)
       .def_ro("is_one_numpy_array", &PythonLayout::is_one_numpy_array)
       .def_prop_ro("size", [](const PythonLayout& self) { return self.core->size; })

@@ -119,7 +119,7 @@ Callback::Callback(nb::handle function)
         if (!birth.inherited()) post_to_python([object] { Py_DECREF(object); });
       }) {}
 
-void bind_callbacks(nb::module_& module) {
+void bind_callbacks(Module& module) {
   set_log_handler(log_to_python);
   call_around_forks([] { queue->mutex.lock(); }, [] { queue->mutex.unlock(); },
                     [] { std::exchange(queue, new Queue)->jobs.clear(); });

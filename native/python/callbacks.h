@@ -23,7 +23,7 @@ class Callback {
   void post(MakeArguments make_arguments) const {
     post_to_python([function = function_, make_arguments] {
       const nb::object arguments = make_arguments();
-      owned(parking_at_exit([&] { return PyObject_CallObject(function.get(), arguments.ptr()); }));
+      call_packed(function.get(), arguments.ptr());
     });
   }
   void operator()() const {

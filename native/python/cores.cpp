@@ -76,8 +76,8 @@ void wait_with(End& end, nb::handle timeout) {
   (end.*Method)(wait);
 }
 
-void bind_writer_core(nb::module_& module) {
-  nb::class_<Writer>(module, "WriterCore")
+void bind_writer_core(Module& module) {
+  Class<Writer>(module, "WriterCore")
       .def_static("open", open_any_writer)
       .def_static("open_fmvk", open_fmvk_writer)
       .def_static(
@@ -144,10 +144,10 @@ void bind_writer_core(nb::module_& module) {
   });
 }
 
-void bind_reader_core(nb::module_& module) {
-  nb::class_<ReaderOptions>(module, "ReaderOptions").def("__init__", init_options);
-  nb::class_<Connection>(module, "Connection").def_prop_ro("is_revoked", &Connection::is_revoked);
-  nb::class_<Reader>(module, "ReaderCore")
+void bind_reader_core(Module& module) {
+  Class<ReaderOptions>(module, "ReaderOptions").def("__init__", init_options);
+  Class<Connection>(module, "Connection").def_prop_ro("is_revoked", &Connection::is_revoked);
+  Class<Reader>(module, "ReaderCore")
       .def_static("open", open_any_reader)
       .def_static("open_private",
                   [](nb::handle address, Channel& channel, const ReaderOptions& options,
@@ -186,8 +186,8 @@ void bind_reader_core(nb::module_& module) {
 
 }  // namespace
 
-void bind_cores(nb::module_& module) {
-  nb::class_<Sleep>(module, "Sleep").def_ro("fd", &Sleep::fd).def("end", [](Sleep& self) {
+void bind_cores(Module& module) {
+  Class<Sleep>(module, "Sleep").def_ro("fd", &Sleep::fd).def("end", [](Sleep& self) {
     if (self.end) std::exchange(self.end, nullptr)();
   });
   bind_writer_core(module);

@@ -185,7 +185,7 @@ PyObject* dlpack_device_of(PyObject* self, PyObject* lease) {
   });
 }
 
-void bind_dlpack(nb::module_& module) {
+void bind_dlpack(Module& module) {
   module.def("dlpack_device", device_tuple);
   module.def("export_dlpack", export_dlpack);
   module.def("describe_dlpack", describe_dlpack);

@@ -69,9 +69,12 @@ nb::object layout_to_loan(WriterObject& writer, PyObject* shape, PyObject* dtype
   nb::object layout =
       checked_layout(writer.hook("_layout_for", nb::handle(shape), nb::handle(dtype)));
   if (same_constant(shape, shape)) {
-    Py_XSETREF(writer.loan_shape, Py_NewRef(shape));
-    Py_XSETREF(writer.loan_dtype, Py_NewRef(dtype));
-    Py_XSETREF(writer.loan_layout, Py_NewRef(layout.ptr()));
+    // Freeing the old ones may let another thread in, so all three change first.
+    for (PyObject* old : {std::exchange(writer.loan_shape, Py_NewRef(shape)),
+                          std::exchange(writer.loan_dtype, Py_NewRef(dtype)),
+                          std::exchange(writer.loan_layout, Py_NewRef(layout.ptr()))}) {
+      Py_XDECREF(old);
+    }
   }
   return layout;
 }
@@ -105,11 +108,16 @@ bool has_other_views(DraftObject& draft) {
   const Lease& lease = as_lease(draft.lease);
   // The search must stay cheap beside the copy that it may spare.
   const size_t budget = 512 + as_layout(draft.layout).size / 1024;
-  Py_ssize_t harmless = 1 + lease.idle_views;
+  Py_ssize_t harmless = 1 + lease.idle_views, counted = 0;
   for_each_array(draft, [&](PyObject* array) {
     const Py_ssize_t others = Py_REFCNT(array) - 1;
     harmless += others == 0 || is_kept_by_variables(array, others, budget);
+    counted += others;
   });
+  if (kIsFreeThreaded) {  // The search may have blocked, and so let another thread take an array.
+    for_each_array(draft, [&](PyObject* array) { counted -= Py_REFCNT(array) - 1; });
+    if (counted != 0 || !draft.lease) return true;
+  }
   return Py_REFCNT(draft.lease) != harmless || lease.is_forked();
 }
 
@@ -251,13 +259,17 @@ PyObject* get_array(PyObject* self, void*) {
 
 // `draft.array[...] += 1` needs no setter, but `draft.array += 1` stores the same array back.
 int set_array(PyObject* self, PyObject* value, void*) {
+  const BindingLock lock{};
   if (value && value == as_draft(self).only_array) return 0;
   PyErr_SetString(PyExc_AttributeError,
                   "a draft's array cannot be replaced. Fill it with draft.array[...] = data");
   return -1;
 }
 
-PyObject* get_writable(PyObject* self, void*) { return PyBool_FromLong(!!as_draft(self).writer); }
+PyObject* get_writable(PyObject* self, void*) {
+  const BindingLock lock{};
+  return PyBool_FromLong(!!as_draft(self).writer);
+}
 
 PyObject* freeze_later(PyObject* self, PyObject* array) {
   return guarded([&]() -> nb::object {
@@ -271,6 +283,7 @@ PyObject* freeze_later(PyObject* self, PyObject* array) {
 
 void dealloc(PyObject* self) {
   untrack(self);
+  const BindingLock lock{};
   DraftObject& draft = as_draft(self);
   try {
     discard_draft(draft);
@@ -285,11 +298,13 @@ void dealloc(PyObject* self) {
 }
 
 PyObject* dlpack(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
+  const BindingLock lock{};
   const auto& draft = as_draft(self);
   return dlpack_of(self, draft.lease, draft.layout, draft.writer, args, given, keywords);
 }
 
 PyObject* dlpack_device(PyObject* self, PyObject*) {
+  const BindingLock lock{};
   return dlpack_device_of(self, as_draft(self).lease);
 }
 
@@ -358,7 +373,7 @@ PyObject* loan_draft(PyObject* self, PyObject* const* args, Py_ssize_t given, Py
   });
 }
 
-void bind_draft(nb::module_& module) {
+void bind_draft(Module& module) {
   PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},

@@ -68,7 +68,8 @@ PyObject* device_object(const Gpu* gpu) {
   return gpu ? cached(objects, *gpu, [&] { return as_text(gpu->name()); }) : host;
 }
 
-void bind_gpu(nb::module_& module) {
+void bind_gpu(Module& module) {
+  device_object(nullptr);  // Threads that met at its static could wait for each other.
   module.def("enter_context", enter_context);
   module.def("leave_context", [] { entered.pop_back(); });
   module.def("open_gpu", [](int ordinal) {

@@ -17,6 +17,7 @@ PyTypeObject* lease_type;
 void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
 
 void lease_dealloc(PyObject* self) {
+  const BindingLock lock{};
   auto& lease = *reinterpret_cast<Lease*>(self);
   if (lease.editable) lease.editable->close_view();
   if (lease.private_copy) std::free(lease.private_copy);
@@ -186,7 +187,7 @@ void order_or_wait(const GpuWork& earlier, const GpuWork& later) {
   if (!order(earlier, later)) without_gil([&] { drain(earlier); });
 }
 
-void bind_lease(nb::module_& module) {
+void bind_lease(Module& module) {
   static PyMemberDef members[] = {
       {"address", T_ULONG, offsetof(Lease, data), READONLY, nullptr},
       {"is_sealed", T_BOOL, offsetof(Lease, is_sealed), READONLY, nullptr},

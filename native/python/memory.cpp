@@ -77,8 +77,8 @@ void store_word(uintptr_t address, uint64_t value) {
 
 }  // namespace
 
-void bind_memory(nb::module_& module) {
-  nb::class_<Descriptor>(module, "Descriptor")
+void bind_memory(Module& module) {
+  Class<Descriptor>(module, "Descriptor")
       .def(nb::init<int>())
       .def_static("duplicate", &Descriptor::duplicate)
       .def("fileno", &Descriptor::get)
@@ -89,7 +89,7 @@ void bind_memory(nb::module_& module) {
       .def("is_safe_to_map",
            [](const Descriptor& self, uint64_t size) { return is_safe_to_map(self.get(), size); });
 
-  nb::class_<Region>(module, "Region", nb::is_weak_referenceable())
+  Class<Region>(module, "Region", nb::is_weak_referenceable())
       .def_prop_ro("address", [](const Region& self) { return as_number(self.address); })
       .def_ro("size", &Region::size)
       .def_prop_ro("gpu", [](const Region& self) { return gpu_object(self.gpu); })

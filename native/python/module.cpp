@@ -9,6 +9,8 @@ namespace {
 // By ErrorKind. They are never freed.
 std::array<PyObject*, size_t(ErrorKind::kSystem) + 1> error_types;
 
+nb::handle garbage;  // The module framelane.lane.garbage.
+
 void load_error_types() {
   const nb::module_ errors = nb::module_::import_("framelane.errors");
   error_types.fill(PyExc_OSError);
@@ -34,12 +36,14 @@ struct PythonCaller final : Caller {
   void run_slowly(const std::function<void()>& work) override { without_gil(std::cref(work)); }
 
   void check_interrupt() override {
+    if (kIsFreeThreaded) call_hook(garbage, "free_dropped");  // It may hold the slot awaited.
+    const Unlocked unlocked{};
     if (PyErr_CheckSignals() < 0) throw nb::python_error();
   }
 
   // The young generations come first, since they cost least.
   bool collect_garbage(int generation) override {
-    if (generation < 3) call(nb::module_::import_("gc").attr("collect"), generation);
+    if (generation < 3) call_hook(garbage, "collect", generation);
     return generation < 3;
   }
 } caller;
@@ -98,14 +102,17 @@ nb::object exception_for(const Error& error) try {
 
 }  // namespace framelane
 
-NB_MODULE(_native, module) {
+NB_MODULE(_native, bare_module) {
   using namespace framelane;
+  Module module(bare_module);
   // Views may outlive the interpreter by design.
   nb::set_leak_warnings(false);
   load_error_types();
+  garbage = nb::module_::import_("framelane.lane.garbage").release();
   nb::register_exception_translator(translate);
 
   module.def("specialize", specialize);
+  module.attr("IS_FREE_THREADED") = kIsFreeThreaded;
   module.attr("ALIGNMENT") = kSlotAlignment;
   module.attr("MAX_NOTE_SIZE") = kMaxNoteSize;
   module.attr("MAX_ARRAYS") = kMaxArrays;
@@ -115,8 +122,8 @@ NB_MODULE(_native, module) {
 
   for (const auto bind :
        {bind_arrays, bind_callbacks, bind_cores, bind_dlpack, bind_draft, bind_gpu, bind_lease,
-        bind_memory, bind_pc_samples, bind_reader, bind_sampler, bind_trace, bind_transport,
-        bind_view, bind_wait, bind_writer}) {
+        bind_memory, bind_pc_samples, bind_reader, bind_referrers, bind_sampler, bind_trace,
+        bind_transport, bind_view, bind_wait, bind_writer}) {
     bind(module);
   }
 }

@@ -180,6 +180,7 @@ PyObject* bind(PyObject* self, PyObject* const* args, Py_ssize_t given) {
 }
 
 void reader_dealloc(PyObject* self) {
+  const BindingLock lock{};
   auto& reader = *reinterpret_cast<ReaderObject*>(self);
   if (reader.core) reader.core->close();
   delete reader.last_look;
@@ -215,6 +216,7 @@ FrameObject& as_frame(PyObject* self) { return *reinterpret_cast<FrameObject*>(s
 
 void frame_dealloc(PyObject* self) {
   untrack(self);
+  const BindingLock lock{};
   FrameObject& frame = as_frame(self);
   Py_XDECREF(frame.lease);
   Py_XDECREF(frame.layout);
@@ -272,11 +274,13 @@ PyObject* release(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObj
 }
 
 PyObject* done(PyObject* self, PyObject*) {
+  const BindingLock lock{};
   if (const auto& duty = as_frame(self).duty) duty->settle(true);
   Py_RETURN_NONE;
 }
 
 PyObject* exit(PyObject* self, PyObject* const* args, Py_ssize_t given) {
+  const BindingLock lock{};
   Py_CLEAR(as_frame(self).lease);
   if (const auto& duty = as_frame(self).duty) duty->settle(given == 0 || args[0] == Py_None);
   Py_RETURN_NONE;
@@ -328,11 +332,13 @@ PyObject* around(PyObject* type, PyObject* const* args, Py_ssize_t given) {
 }
 
 PyObject* dlpack(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
+  const BindingLock lock{};
   const auto& frame = as_frame(self);
   return dlpack_of(self, frame.lease, frame.layout, frame.writable, args, given, keywords);
 }
 
 PyObject* dlpack_device(PyObject* self, PyObject*) {
+  const BindingLock lock{};
   return dlpack_device_of(self, as_frame(self).lease);
 }
 
@@ -397,11 +403,14 @@ void note_asking(ReaderObject& reader) {
   if (!trace::is_on || reader.asked_ns == 0) reader.asked_ns = trace::stamp();
 }
 
-void bind_reader(nb::module_& module) {
-  PyType_Slot reader_slots[] = {
-      slot(Py_tp_dealloc, reader_dealloc), slot(Py_tp_iter, PyObject_SelfIter),
-      slot(Py_tp_iternext, iterate),       {Py_tp_methods, reader_methods},
-      {Py_tp_members, reader_members},     {}};
+void bind_reader(Module& module) {
+  PyType_Slot reader_slots[] = {slot(Py_tp_dealloc, reader_dealloc),
+                                slot(Py_tp_iter, PyObject_SelfIter),
+                                slot(Py_tp_iternext, iterate),
+                                {Py_tp_methods, reader_methods},
+                                {Py_tp_members, reader_members},
+                                slot_that_shares_counts(),
+                                {}};
   reader_type =
       add_type(module, "framelane._native.ReaderBase", sizeof(ReaderObject), reader_slots);
   PyType_Slot frame_slots[] = {

@@ -14,6 +14,8 @@
 namespace framelane {
 namespace {
 
+PyObject* self_name;
+
 // Calls `visit(name, value)` for each variable that is set, until it returns true.
 template <class Visit>
 void for_each_variable(PyFrameObject* frame, Visit visit) {
@@ -27,7 +29,13 @@ void for_each_variable(PyFrameObject* frame, Visit visit) {
   const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   const nb::object names =
       nb::borrow(reinterpret_cast<PyCodeObject*>(code.ptr())->co_localsplusnames);
+  // Without a GIL, another thread may use the variables of a closure at any moment.
+  const auto is_in_closure = [code = reinterpret_cast<PyCodeObject*>(code.ptr())](nb::handle name) {
+    return PySequence_Contains(owned(PyCode_GetCellvars(code)).ptr(), name.ptr()) ||
+           PySequence_Contains(owned(PyCode_GetFreevars(code)).ptr(), name.ptr());
+  };
   for (const nb::handle name : names) {
+    if (kIsFreeThreaded && is_in_closure(name)) continue;
     PyObject* value = PyFrame_GetVar(frame, name.ptr());
     if (!value) {
       PyErr_Clear();
@@ -61,6 +69,7 @@ class Search {
   }
 
   void open_later(PyObject* container) {
+    if (!is_private(container)) return;
     const auto end = containers_.begin() + known_;
     if (known_ < containers_.size() && std::find(containers_.begin(), end, container) == end) {
       containers_[known_++] = container;
@@ -91,16 +100,22 @@ class Search {
 bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
   PyFrameObject* frame = PyEval_GetFrame();
   if (!frame) return false;
-  static PyObject* const self = PyUnicode_InternFromString("self");
+  bool is_in_variable = false;
   Search search(object, count, budget);
   for_each_variable(frame, [&](PyObject* name, PyObject* value) {
-    if (name == self) search.open_later(value);
+    // Since Python 3.14 variables may borrow one reference of the caller's between them.
+    if (PY_VERSION_HEX >= 0x030e0000 && value == object && std::exchange(is_in_variable, true)) {
+      return false;
+    }
+    if (name == self_name) search.open_later(value);
     return search.look_at(value);
   });
   search.open_later(PyEval_GetGlobals());
   search.open_containers();
   return search.has_found_all();
 }
+
+void bind_referrers(Module&) { self_name = PyUnicode_InternFromString("self"); }
 
 // A traceback keeps the variables of the functions that its exception ended, and Python offers no
 // way to ask about it while it is being freed. But its deallocator is then among our callers. In a

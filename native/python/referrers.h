@@ -6,7 +6,8 @@
 namespace framelane {
 
 // Whether `count` references to `object` are in the calling code's variables, or in lists, tuples,
-// dicts or the `self` among them. It gives up after looking at `budget` objects.
+// dicts or the `self` among them. It gives up after looking at `budget` objects. Without a GIL it
+// leaves out all that another thread could reach.
 //
 // A slice, a memoryview or torch.from_numpy adds one reference to an array, just as a variable
 // does. But they also keep its address, and so must be told apart.

@@ -15,27 +15,27 @@
 
 #include "cuda/gpu.h"
 #include "os/waiter.h"
+#include "python/free_threading.h"
 
 namespace framelane {
 
-namespace nb = nanobind;
-
-void bind_arrays(nb::module_& module);
-void bind_callbacks(nb::module_& module);
-void bind_cores(nb::module_& module);
-void bind_dlpack(nb::module_& module);
-void bind_draft(nb::module_& module);
-void bind_gpu(nb::module_& module);
-void bind_lease(nb::module_& module);
-void bind_memory(nb::module_& module);
-void bind_pc_samples(nb::module_& module);
-void bind_reader(nb::module_& module);
-void bind_sampler(nb::module_& module);
-void bind_trace(nb::module_& module);
-void bind_transport(nb::module_& module);
-void bind_view(nb::module_& module);
-void bind_wait(nb::module_& module);
-void bind_writer(nb::module_& module);
+void bind_arrays(Module& module);
+void bind_callbacks(Module& module);
+void bind_cores(Module& module);
+void bind_dlpack(Module& module);
+void bind_draft(Module& module);
+void bind_gpu(Module& module);
+void bind_lease(Module& module);
+void bind_memory(Module& module);
+void bind_pc_samples(Module& module);
+void bind_reader(Module& module);
+void bind_referrers(Module& module);
+void bind_sampler(Module& module);
+void bind_trace(Module& module);
+void bind_transport(Module& module);
+void bind_view(Module& module);
+void bind_wait(Module& module);
+void bind_writer(Module& module);
 
 // The Python exception that stands for `error`.
 nb::object exception_for(const Error& error);
@@ -83,6 +83,7 @@ inline bool interpreter_is_running() {
 // Runs the body of a CPython slot. An empty result stands for an error that is already set.
 template <class Body>
 PyObject* guarded(Body body) {
+  const BindingLock lock{};
   try {
     return body().release().ptr();
   } catch (nb::python_error& error) {
@@ -122,10 +123,17 @@ void without_gil(Body body) {
   if (failure) std::rethrow_exception(failure);
 }
 
+inline nb::object call_packed(PyObject* function, PyObject* arguments) {
+  return owned(parking_at_exit([&] {
+    const Unlocked unlocked{};
+    return PyObject_CallObject(function, arguments);
+  }));
+}
+
 template <class... Arguments>
 nb::object call(nb::handle function, const Arguments&... arguments) {
   const nb::tuple packed = nb::make_tuple(arguments...);
-  return owned(parking_at_exit([&] { return PyObject_CallObject(function.ptr(), packed.ptr()); }));
+  return call_packed(function.ptr(), packed.ptr());
 }
 
 // Calls the method of a Python subclass.
@@ -189,11 +197,12 @@ PyType_Slot slot(int id, Function function) {
 }
 
 // `name` is "framelane._native.X", and must outlive the type.
-inline PyTypeObject* add_type(nb::module_& module, const char* name, size_t size,
-                              PyType_Slot* slots, unsigned flags = 0) {
+inline PyTypeObject* add_type(Module& module, const char* name, size_t size, PyType_Slot* slots,
+                              unsigned flags = 0) {
   PyType_Spec spec{name, static_cast<int>(size), 0,
                    flags | unsigned{Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE}, slots};
   nb::object type = owned(PyType_FromSpec(&spec));
+  lock_members(reinterpret_cast<PyTypeObject*>(type.ptr()));
   module.attr(std::strrchr(name, '.') + 1) = type;
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
@@ -218,6 +227,7 @@ nb::object allocate(PyTypeObject* type, Object*& object) {
   } else if (!(instance = type->tp_alloc(type, 0))) {
     throw nb::python_error();
   }
+  share_count(instance);
   object = reinterpret_cast<Object*>(instance);
   return nb::steal(instance);
 }
@@ -237,7 +247,7 @@ inline void free_instance(PyObject* self) {
 template <class Object>
 void recycle_instance(PyObject* self, destructor ours) {
   using S = Spares<Object>;
-  if (Py_TYPE(self)->tp_dealloc != ours || S::count == S::instances.size()) {
+  if (kIsFreeThreaded || Py_TYPE(self)->tp_dealloc != ours || S::count == S::instances.size()) {
     return free_instance(self);
   }
   S::instances[S::count++] = self;

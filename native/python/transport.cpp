@@ -125,7 +125,7 @@ void call_connector(Owned<Connector>& self) {
   if (self.part) ((*self.part).*Method)();
 }
 
-void bind_addresses(nb::module_& module) {
+void bind_addresses(Module& module) {
   module.def("parse_address", [](const nb::bytes& text, bool is_path) {
     const Address address = (is_path ? socket_at : parse_address)(as_string(text));
     return nb::make_tuple(as_bytes(address.path), kKinds[int(address.kind)]);
@@ -140,9 +140,9 @@ void bind_addresses(nb::module_& module) {
   });
 }
 
-void bind_channel(nb::module_& module) {
+void bind_channel(Module& module) {
   module.attr("LATENCY_BOUNDS_US") = std::vector(kLatencyBoundsUs, std::end(kLatencyBoundsUs));
-  nb::class_<Channel>(module, "Channel")
+  Class<Channel>(module, "Channel")
       .def("__init__", [](Channel* self, Descriptor& file) { new (self) Channel(std::move(file)); })
       .def_static("connect",
                   [](nb::handle address) { return Channel::connect(as_address(address).path); })
@@ -188,11 +188,11 @@ void bind_channel(nb::module_& module) {
            })
       .def("close", &Channel::close);
 
-  nb::class_<Owned<Acceptor>>(module, "Acceptor")
+  Class<Owned<Acceptor>>(module, "Acceptor")
       .def_static("open", open_acceptor, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("close", &Owned<Acceptor>::close);
 
-  nb::class_<Owned<Connector>>(module, "Connector")
+  Class<Owned<Connector>>(module, "Connector")
       .def_static("open", open_connector)
       .def("start", call_connector<&Connector::start>)
       .def("retry_later", call_connector<&Connector::retry_later>)
@@ -210,8 +210,8 @@ void bind_channel(nb::module_& module) {
       .def("close", &Owned<Connector>::close);
 }
 
-void bind_region_file(nb::module_& module) {
-  nb::class_<RegionFile>(module, "RegionFile")
+void bind_region_file(Module& module) {
+  Class<RegionFile>(module, "RegionFile")
       .def("__init__", [](RegionFile* self, nb::handle address,
                           bool writable) { new (self) RegionFile(as_address(address), writable); })
       .def_static("explain_absence",
@@ -317,7 +317,7 @@ nb::dict as_dict(const Status& status) {
   return fields;
 }
 
-void bind_transport(nb::module_& module) {
+void bind_transport(Module& module) {
   bind_addresses(module);
   bind_channel(module);
   bind_region_file(module);

@@ -51,6 +51,7 @@ void end_idleness(ViewObject& view) {
 }
 
 void dealloc(PyObject* self) {
+  const BindingLock lock{};
   end_idleness(as_view(self));
   Py_XDECREF(as_view(self).lease);
   Py_XDECREF(as_view(self).layout);
@@ -58,10 +59,12 @@ void dealloc(PyObject* self) {
 }
 
 PyObject* get_address(PyObject* self, void*) {
+  const BindingLock lock{};
   return PyLong_FromVoidPtr(as_lease(as_view(self).lease).data + as_view(self).offset);
 }
 
 PyObject* get_writable(PyObject* self, void*) {
+  const BindingLock lock{};
   return PyBool_FromLong(as_view(self).writable && !as_lease(as_view(self).lease).is_sealed);
 }
 
@@ -74,6 +77,7 @@ PyObject* data_ptr(PyObject* self, PyObject*) {
 }
 
 PyObject* note_borrower(PyObject* self, PyObject*) {
+  const BindingLock lock{};
   end_idleness(as_view(self));
   Py_RETURN_NONE;
 }
@@ -108,7 +112,7 @@ nb::object only_view(PyObject* lease, PyObject* layout, bool writable) {
   return make(view_type, nb::borrow(lease), nb::borrow(layout), 0, writable);
 }
 
-void bind_view(nb::module_& module) {
+void bind_view(Module& module) {
   PyType_Slot slots[] = {slot(Py_tp_new, construct), slot(Py_tp_dealloc, dealloc),
                          {Py_tp_methods, methods},   {Py_tp_getset, properties},
                          {Py_tp_members, members},   {}};

@@ -83,8 +83,8 @@ struct ReaderSet {
   std::unordered_map<const Reader*, nb::object> owners;
 };
 
-void bind_reader_set(nb::module_& module) {
-  nb::class_<ReaderSet>(module, "ReaderSet")
+void bind_reader_set(Module& module) {
+  Class<ReaderSet>(module, "ReaderSet")
       .def(nb::init<>())
       .def("add",
            [](ReaderSet& self, nb::handle reader, nb::object owner) {
@@ -121,7 +121,7 @@ void bind_reader_set(nb::module_& module) {
 
 }  // namespace
 
-void bind_wait(nb::module_& module) {
+void bind_wait(Module& module) {
   module.def("wait_for_any", wait_for_readers, nb::arg(), nb::arg().none(), nb::arg().none());
   bind_reader_set(module);
 }

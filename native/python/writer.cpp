@@ -193,6 +193,7 @@ void end_dropped_lane(WriterObject& writer) {
 }
 
 void dealloc(PyObject* self) {
+  const BindingLock lock{};
   auto& writer = *reinterpret_cast<WriterObject*>(self);
   if (writer.core) end_dropped_lane(writer);
   for (PyObject* member :
@@ -234,12 +235,10 @@ PyMemberDef members[] = {
 
 }  // namespace
 
-void bind_writer(nb::module_& module) {
-  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
-                         slot(Py_tp_finalize, finalize),
-                         {Py_tp_methods, methods},
-                         {Py_tp_members, members},
-                         {}};
+void bind_writer(Module& module) {
+  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc), slot(Py_tp_finalize, finalize),
+                         {Py_tp_methods, methods},     {Py_tp_members, members},
+                         slot_that_shares_counts(),    {}};
   add_type(module, "framelane._native.WriterBase", sizeof(WriterObject), slots);
 }
 

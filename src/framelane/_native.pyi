@@ -16,6 +16,7 @@ _Owner = TypeVar("_Owner")
 _Reader = TypeVar("_Reader", bound=ReaderBase)
 _Type = TypeVar("_Type", bound=type)
 
+IS_FREE_THREADED: bool
 ALIGNMENT: int
 MAX_NOTE_SIZE: int
 MAX_HELD: int

@@ -35,7 +35,7 @@ class Witness:
         self.read = read
 
     def __del__(self, write=os.write):
-        write(2, b"true " if (self.read() == 1).all() else b"changed ")
+        write(2, b"true " if set(self.read().flat) == {1} else b"changed ")
 
 
 def keep_views_into_exit(parent):

@@ -8,6 +8,7 @@ from support.arrays import fill
 from support.regions import MIB, BackingFile
 
 import framelane as fl
+from framelane import _native
 
 SIZE = 1 << 18
 SIZES = [SIZE, 16]  # Small frames share a block.
@@ -121,7 +122,21 @@ def test_an_array_that_only_variables_keep_is_not_copied(writer, reader):
         assert (picture == 1).all()
         overwrite(picture)
         assert values_in(reader.read(5)) == [1]
-    assert writer.stats().drafts_copied == 0
+    # Without a GIL, another thread could slice the global at any moment.
+    assert writer.stats().drafts_copied == (1 if _native.IS_FREE_THREADED else 0)
+
+
+@host_only
+def test_two_arguments_for_one_array_do_not_hide_a_slice(writer, reader):
+    def publish(draft, source, target):
+        draft.publish()
+
+    draft = writer.loan(SIZE, "uint8")
+    array = draft.array
+    array[:], part = 1, array[2:]
+    publish(draft, array, array)
+    part[:] = 9
+    assert values_in(reader.read(5)) == [1]
 
 
 def test_views_that_died_and_a_waiver_cost_no_copy(writer, reader, torch):

@@ -19,6 +19,7 @@ from support.processes import eventually
 from support.resources import descriptors, mapped_bytes
 
 import framelane as fl
+from framelane import _native
 
 
 def is_running(pid):
@@ -206,7 +207,7 @@ def test_a_profile_of_the_server_has_its_processes(tmp_path):
         assert profiling.result().returncode == 0, profiling.result().stderr
         text = (tmp_path / "p.json").read_text()
         assert all(str(pid) in text for pid in server.stats().processes)
-    assert '"spin' in text
+    assert ("cannot show the stacks" if _native.IS_FREE_THREADED else '"spin') in text
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def watch() -> None:
 @functools.cache
 def _watch_threads() -> None:
     global _main_code
-    _main_code = _outermost_main_frame()
+    _main_code = _outermost_main_frame() or _main_code
     threading.excepthook = functools.partial(_note_thread_error, threading.excepthook)
 
 
@@ -96,7 +96,15 @@ def _for_readers(text: str) -> str:
     return storable(without_secrets(text))
 
 
+def _is_main_stack_hidden() -> bool:
+    """Without a GIL, to look at another thread's running frames may crash."""
+    main = threading.main_thread()
+    return _native.IS_FREE_THREADED and threading.get_ident() != main.ident and main.is_alive()
+
+
 def _outermost_main_frame() -> FrameType | None:
+    if _is_main_stack_hidden():
+        return None
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and frame.f_back is not None:
         frame = frame.f_back
@@ -104,9 +112,13 @@ def _outermost_main_frame() -> FrameType | None:
 
 
 def _main_code_has_raised() -> bool:
-    if (code := _main_code) is None or code is _outermost_main_frame():
+    if (code := _main_code) is None or _is_main_stack_hidden() or code is _outermost_main_frame():
         return False
     return not opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN")
+
+
+if _native.IS_FREE_THREADED:  # The first writer may be on another thread.
+    _main_code = _outermost_main_frame()
 
 
 def _close_until_exit(lane: WriterCore) -> None:

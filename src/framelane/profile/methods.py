@@ -3,7 +3,7 @@
 import numbers
 from dataclasses import dataclass
 
-from framelane.profile import cupti
+from framelane.profile import cupti, stacks
 from framelane.profile.records import Method
 
 DEFAULT_INTERVAL_US = 20_000  # In a VM, a sample's wake-ups can cost 0.2 ms: 1% of this.
@@ -26,7 +26,7 @@ def capabilities() -> list[Capability]:
     """What a profile can collect in this process. Asking starts nothing."""
     methods: list[tuple[Method, str | None, float | None, float | None]] = [
         ("lanes", None, None, None),
-        ("python", None, MIN_INTERVAL_US, MAX_INTERVAL_US),
+        ("python", stacks.WHY_UNAVAILABLE, MIN_INTERVAL_US, MAX_INTERVAL_US),
         ("gpu", cupti.why_unavailable(), cupti.MIN_INTERVAL_US, cupti.MAX_INTERVAL_US),
     ]
     return [

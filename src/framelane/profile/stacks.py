@@ -13,6 +13,13 @@ from framelane.profile.records import Chunk, Function, StackCount
 _SWITCH_INTERVAL_S = 100e-6
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>"}  # Python 3.12 inlines them too.
 
+WHY_UNAVAILABLE = (
+    "free-threaded Python cannot show the stacks of running threads safely. To sample them, run "
+    "the program on a Python with the GIL."
+    if _native.IS_FREE_THREADED
+    else None
+)
+
 
 class Stacks:
     def __init__(self, interval_us: float) -> None:
@@ -32,6 +39,8 @@ class Stacks:
         self._note_names()
 
     def drain_into(self, chunk: Chunk) -> None:
+        if WHY_UNAVAILABLE:
+            chunk.unavailable["python"] = WHY_UNAVAILABLE
         rows, chunk.ticks, lost = self._sampler.drain()
         if lost:
             chunk.lost["python"] = lost

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import gc
 import operator
 import os
 import weakref
@@ -14,6 +13,7 @@ from typing import Any, Self
 import msgspec
 
 from framelane.errors import LimitExceeded, Timeout
+from framelane.lane import garbage
 from framelane.lane.address import parse_socket_address
 from framelane.lane.frame import Frame
 from framelane.lane.internal import check_timeout, encode_meta, reset_timestamp
@@ -199,7 +199,7 @@ class Client:
         for generation in range(3):
             if connection.calls.frames_held < self._max_held:
                 return True
-            gc.collect(generation)
+            garbage.collect(generation)
         return connection.calls.frames_held < self._max_held
 
     def _new_future_call(self, timeout: float | None, copy: bool) -> tuple[Call, Future[Any]]:

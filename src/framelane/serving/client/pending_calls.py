@@ -104,7 +104,7 @@ class PendingCalls:
         self._explain_end = explain_end
         self._on_vacancy = on_vacancy
         self._tags = itertools.count(2, 2)
-        self._admitting = threading.Lock()
+        self._admitting = threading.RLock()
         self._receiving = threading.RLock()  # Unlike a Lock, only its holder can release it.
         self._arrived: list[Frame] = []  # At most one.
         self._settled: dict[Call, Any] = {}
@@ -121,13 +121,19 @@ class PendingCalls:
 
     def admit(self, call: Call) -> bool:
         """False while too many are in flight. Pairs with a reply, or with `withdraw`."""
-        with self._admitting:
+        try:  # Since Python 3.14, Ctrl-C at the start of a `with` can leave its lock held.
+            self._admitting.acquire()
             if len(self.in_flight) >= MAX_IN_FLIGHT:
                 return False
             while (tag := next(self._tags) & NUMBER) in self.in_flight or tag == 0:
                 pass
             call.tag = tag
             self.in_flight[call.tag] = call
+        finally:
+            try:  # noqa: SIM105  # Ctrl-C could strike within suppress().
+                self._admitting.release()
+            except RuntimeError:
+                pass
         return True
 
     def withdraw(self, call: Call) -> None:

@@ -43,6 +43,7 @@ class Scheduler:
         self._late: list[Request] = []
         self._given_back = collections.deque[Request]()
         self._sweep_by_ns = math.inf  # No request has an earlier deadline.
+        self._has_departure = False
         self._last_took_ns = self._run_ns = 0
 
     @property
@@ -114,7 +115,7 @@ class Scheduler:
 
     def note_departure(self) -> None:
         """A client has gone, so its requests need not run."""
-        self._sweep_by_ns = 0
+        self._has_departure = True
 
     def guard_queue(self) -> None:
         """A thread's work, for `max_queue`: it reads requests while every worker is busy."""
@@ -149,6 +150,8 @@ class Scheduler:
                         self._sweep_by_ns = request.deadline_ns
             if client.has_cancelled:
                 client.has_cancelled, self._sweep_by_ns = False, 0
+        if self._has_departure:
+            self._has_departure, self._sweep_by_ns = False, 0
         while self._given_back:
             request = self._given_back.pop()
             queue = [request, *self._queues.pop(request.client, ())]

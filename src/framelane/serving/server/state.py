@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
-from framelane._native import Acceptor, Channel, Descriptor, allow_descriptors
+from framelane._native import IS_FREE_THREADED, Acceptor, Channel, Descriptor, allow_descriptors
 from framelane.errors import LimitExceeded, ProtocolError
+from framelane.lane import garbage
 from framelane.lane.address import Address
 from framelane.serving import wire
 from framelane.serving.control_thread import endpoints, get_control_thread, log
@@ -24,6 +25,7 @@ from framelane.serving.stats import ServerStats, Tally
 
 MAX_CLIENTS = 1024
 _PATIENCE_AT_EXIT_S = 5
+_FREEING_S = 2
 
 
 class ServerState:
@@ -41,6 +43,7 @@ class ServerState:
         self._working = 0
         self._is_shut = False  # To newcomers.
         self._ends_with_client = False
+        self._is_freeing_due = False
         self._shortage: str | None = None  # The last that was logged.
         self._tallies: list[Tally] = []
         self._devices: tuple[str, ...] = ()
@@ -239,8 +242,16 @@ class ServerState:
         self._clients.discard(client)
         self._scheduler.readers.remove(client.requests)
         self._scheduler.note_departure()
+        if IS_FREE_THREADED and not self._is_freeing_due:
+            self._is_freeing_due = True
+            self.control.after(_FREEING_S, self._free_departed)
         if self._ends_with_client:
             self.alarm.put(None)
+
+    def _free_departed(self) -> None:
+        """Without a GIL, what a worker made for a client would stay until that worker wakes."""
+        self._is_freeing_due = False
+        garbage.collect(2)
 
     def _stop_accepting(self) -> None:
         self._is_shut = True
