@@ -53,6 +53,9 @@ if(SKBUILD)
   target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
   target_link_libraries(_native PRIVATE core)
   target_compile_options(_native PRIVATE -Wno-invalid-offsetof)  # CPython finds members by offset.
+  set(exports ${PROJECT_SOURCE_DIR}/native/python/exports.map)
+  target_link_options(_native PRIVATE "LINKER:--version-script=${exports}")
+  set_target_properties(_native PROPERTIES LINK_DEPENDS ${exports})
 
   install(TARGETS _native LIBRARY DESTINATION framelane)
   install(TARGETS framelane LIBRARY DESTINATION framelane/lib NAMELINK_SKIP)  # A wheel has no links.
