@@ -8,7 +8,7 @@ CXX_FILES := $(wildcard $(foreach type,c cpp cu h,$(FOLDERS_WITH_C:=/*.$(type)))
 # A file stays on one worker, so that its builds and browsers are set up once.
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-all lint format bench gstreamer clean
+.PHONY: demo test test-all lint format bench gstreamer wheels clean
 
 demo: .venv/installed
 	$(BIN)/framelane demo $(ARGS)
@@ -38,6 +38,9 @@ gstreamer:
 	cmake -S . -B build/gstreamer-parts -DFRAMELANE_GSTREAMER=ON
 	cmake --build build/gstreamer-parts --target gstframelane --parallel 2
 	install -C -D -t build/gstreamer build/gstreamer-parts/native/gstreamer/libgstframelane.so
+
+wheels:
+	.ci/build-wheels $(ARGS)
 
 clean:
 	rm -rf .venv build dist

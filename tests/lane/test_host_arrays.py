@@ -94,6 +94,12 @@ def test_numpy_takes_a_frame_through_dlpack_read_only(writer, reader):
     for view in (np.from_dlpack(frame), np.asarray(frame)):
         assert np.shares_memory(view, frame.array)
         assert not view.flags.writeable
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs NumPy 2.1")
+def test_numpy_takes_a_copy_through_dlpack(writer, reader):
+    writer.write(pattern(1))
+    frame = reader.read(5)
     copy = np.from_dlpack(frame, copy=True)
     assert not np.shares_memory(copy, frame.array)
     assert_same(copy, pattern(1))
