@@ -60,10 +60,13 @@ def unfinished_calls(chunks: Sequence[Chunk]) -> Iterator[UnfinishedCall]:
                 server = last[pid, thread].server if (pid, thread) in last else None
                 process = process_name(own[0])
                 yield UnfinishedCall(server=server, pid=pid, process=process, samples=call)
+                break
 
 
 def _runs_batch(function: Function) -> bool:
-    return function.name == "Worker._run" and function.file.endswith("/server/worker.py")
+    # A worker hangs in the function, or waiting for the device. 0.1.0's profiles have `_run`.
+    names = ("Worker._launch", "Worker._reply", "Worker._run")
+    return function.name in names and function.file.endswith("/server/worker.py")
 
 
 def _server_times(server: ends.End[Batch]) -> ServerTimes:
