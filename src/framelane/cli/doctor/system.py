@@ -11,7 +11,10 @@ from framelane.cli.text import size
 _EXTRAS = {
     "cuda": (("cuda.bindings", "cuda.core"), "GPU lanes"),
     "kserve": (("tritonclient", "grpc", "aiohttp"), "serving over gRPC and HTTP"),
-    "media": (("av", "mcap", "lz4", "zstandard", "aiohttp"), "video, recording and the viewer"),
+    "media": (
+        ("av", "mcap", "rosbags", "lz4", "zstandard", "aiohttp"),
+        "video, recording and the viewer",
+    ),
     "metrics": (("prometheus_client",), "metrics for Prometheus"),
     "onnx": (("onnxruntime",), "serving ONNX models"),
     "opencl": (("pyopencl",), "servers on OpenCL devices"),
