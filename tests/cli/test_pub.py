@@ -35,7 +35,8 @@ def span_s(received):
 
 def test_a_clip_arrives_as_pyav_decodes_it_and_at_its_own_pace(clip, device, capsys):
     received = published(clip, "--device", device)
-    assert np.array_equal(pixels_of(received), decoded(clip))
+    errors = np.abs(np.array(pixels_of(received), int) - decoded(clip))
+    assert errors.max() <= (0 if device == "cpu" else 8)  # Only FFmpeg rounds down.
     expected = [{"pix_fmt": "rgb24", "pts": index / 25} for index in range(10)]
     assert [frame.meta for frame in received] == expected
     assert span_s(received) > 0.2

@@ -1,6 +1,8 @@
 """Pictures that are decoded and converted on the GPU agree with the CPU's."""
 
+import signal
 import socket
+import subprocess
 from fractions import Fraction
 
 import av
@@ -115,7 +117,11 @@ def published(*arguments, lanes=("cam",), count=6, **options):
     readers = [fl.Reader(lane, wait=False, depth=64) for lane in lanes]
     common = "--device", "cuda", "--wait-for-readers", 1, "--frames", count
     with running("pub", *arguments, *common, **options) as process:
-        said = process.communicate(timeout=60)[1].decode()
+        try:
+            said = process.communicate(timeout=60)[1].decode()
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGABRT)  # It prints the stack of each thread.
+            said = process.communicate()[1].decode()
         assert process.returncode == 0, said
     frames = [[(frame.device, frame.copy()) for frame in reader] for reader in readers]
     assert {device for lane in frames for device, _ in lane} == {"cuda:0"}
@@ -128,7 +134,8 @@ def assert_like_the_file(frames, path):
     assert np.abs(np.array(frames, int) - expected).max() <= 8
 
 
-def test_pub_decodes_many_sources_and_names_those_that_the_cpu_decodes(tmp_path):
+def test_pub_decodes_many_sources_and_names_those_that_the_cpu_decodes(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONFAULTHANDLER", "1")
     paths = {
         "usual": colourful_clip(tmp_path / "usual.mp4"),
         "lossless": colourful_clip(tmp_path / "lossless.mkv", "ffv1"),
