@@ -85,7 +85,10 @@ def test_a_call_that_was_slow_to_copy_never_starts_after_its_timeout():
         assert len(gate.seen) == 2
 
 
-def test_an_interrupted_call_never_starts():
+def test_an_interrupted_call_never_starts(request):
+    # A background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with held() as (gate, server, client):
         threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
