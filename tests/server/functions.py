@@ -14,7 +14,8 @@ def act(order):
     while "until" in order and not Path(order["until"]).exists():
         time.sleep(0.005)
     if "signal" in order:
-        os.kill(os.getpid(), signal.Signals[order["signal"]])
+        # After os.kill, this thread could go on and reply before another took the signal.
+        signal.raise_signal(signal.Signals[order["signal"]])
     if "raise" in order:
         raise KeyError(order["raise"])
     return order | {"pid": os.getpid()}
