@@ -119,9 +119,17 @@ def test_a_stream_that_falls_silent_is_an_error(server, tmp_path, length):
         list(Stream(f"{server.url}/stall/live.ts", Settings(), silence_s=0.5).play())
 
 
-def test_a_signal_ends_the_wait_for_a_stream(server, tmp_path):
+def test_a_signal_ends_the_wait_for_a_stream_and_no_library_is_torn_down_under_it(server, tmp_path):
     (tmp_path / "live.ts").touch()
-    with running("pub", "cam", f"{server.url}/stall/live.ts") as process:
+    program = """if True:
+        import ctypes, runpy, sys
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.abort, None, None)
+        del sys.argv[1:4]
+        runpy.run_module("framelane", run_name="__main__")
+    """
+    wrapper = [sys.executable, "-c", program]
+    with running("pub", "cam", f"{server.url}/stall/live.ts", wrapper=wrapper) as process:
         assert server.asked.wait(DEADLINE_S)
         process.send_signal(signal.SIGTERM)
         process.wait(8)  # Before the silence ends it.

@@ -5,9 +5,7 @@ import subprocess
 import sys
 from unittest import mock
 
-import pytest
-
-from framelane.cli import main
+from framelane.cli.app import run_command
 from support.processes import DEADLINE_S
 
 
@@ -37,9 +35,8 @@ def run(*arguments, wrapper=()):
 def run_here(*arguments):
     """The command's status. Run in this process, it saves the start of an interpreter."""
     argv = ["framelane", *map(str, arguments)]
-    with mock.patch("sys.argv", argv), pytest.raises(SystemExit) as ended:
-        main()
-    return ended.value.code or 0
+    with mock.patch("sys.argv", argv):
+        return run_command()
 
 
 def refusal(capsys, *arguments, status=1):

@@ -21,6 +21,7 @@ from framelane.cli.profile import profile
 from framelane.cli.pub.command import pub
 from framelane.cli.record import record
 from framelane.cli.report import report
+from framelane.cli.running import exit_with
 from framelane.cli.serve.command import serve
 from framelane.cli.text import describe_error
 from framelane.cli.top import top
@@ -69,7 +70,11 @@ def framelane(
 
 
 def main() -> None:
-    """Run the command line. Whatever goes wrong becomes one line and a non-zero status."""
+    exit_with(run_command())
+
+
+def run_command() -> int:
+    """Whatever goes wrong becomes one line and a non-zero status."""
     try:
         status = typer.main.get_command(app).main(prog_name="framelane", standalone_mode=False)
     except KeyboardInterrupt:
@@ -81,4 +86,4 @@ def main() -> None:
         else:
             status, message = 1, describe_error(error)
         print(f"framelane: {printable(message)}", file=sys.stderr)
-    sys.exit(status)
+    return status or 0

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from framelane._signals import StopHandler
 from framelane._text import counted, printable
@@ -17,6 +17,7 @@ from framelane.errors import Timeout
 if TYPE_CHECKING:
     from framelane.lane.writer import Writer
 
+SOURCE_THREAD = "framelane-source"
 _RETRY_S = 0.01  # To be out of the code that swallowed a stop.
 _QUIET_WAIT_S = 1.0
 _TERMINAL_GAP_S = 0.2
@@ -65,6 +66,16 @@ def until_stopped() -> Iterator[None]:
     """Like `interruptible`, for work whose usual end is a stop: the code after the block runs."""
     with contextlib.suppress(KeyboardInterrupt), interruptible():
         yield
+
+
+def exit_with(status: int) -> NoReturn:
+    """A source's thread may still be in FFmpeg or a GPU's driver, waiting or freeing its decoder.
+
+    Their exit handlers would tear them down under it, and so are left out.
+    """
+    if any(thread.name == SOURCE_THREAD for thread in threading.enumerate()):
+        os._exit(status)
+    sys.exit(status)
 
 
 def await_readers(writer: "Writer", count: int, progress: "Progress") -> None:

@@ -18,7 +18,7 @@ from framelane._text import counted
 from framelane.cli.pub.notices import Notices
 from framelane.cli.pub.records import Cue, Job
 from framelane.cli.pub.sources import prepare
-from framelane.cli.running import Progress, until_stopped
+from framelane.cli.running import SOURCE_THREAD, Progress, until_stopped
 from framelane.cli.text import describe_error
 from framelane.sources import gpu_conversion
 from framelane.sources.conversion import convert, plan_conversion
@@ -61,7 +61,7 @@ class Publisher:
         self.elapsed_s = 0.0
         self.busy_s = 0.0
         """All but the time slept to keep the pace."""
-        self.thread = threading.Thread(target=self._run, name="framelane-source", daemon=True)
+        self.thread = threading.Thread(target=self._run, name=SOURCE_THREAD, daemon=True)
         self._say, self._ended = say, ended
         self._stop = threading.Event()
         self._notices = Notices(self._say_unless_stopped)
