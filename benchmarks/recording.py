@@ -25,7 +25,9 @@ from benchmarks.harness import describe_machine
 WRITE = """
 import glob, itertools, os, subprocess, sys, time
 import numpy as np, framelane as fl
-arrays, count, command = np.load(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+arrays, count, command = np.load(sys.argv[1]), int(sys.argv[2]), sys.argv[4:]
+boxes = [{"box": [0.5] * 4, "label": "cat", "score": 0.5}] * int(sys.argv[3])
+more = {"boxes": boxes} if boxes else {}
 with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
     with fl.Writer("cam") as writer:
         writer.wait_for_readers(timeout=60)
@@ -33,11 +35,12 @@ with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         startup_s = sum(int(open(each).read().split()[0]) for each in threads) / 1e9
         start = time.perf_counter()
         for index, array in zip(range(count), itertools.cycle(arrays)):
-            writer.write(array, meta={"pts": index / 30})
+            writer.write(array, meta={"pts": index / 30, **more})
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
 print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime - startup_s)
 """
+WITH_BOXES = "The same, with 10 labelled boxes in `meta`"
 RATES = {"cam": 30, "depth": 30, "imu": 400}
 
 
@@ -49,11 +52,13 @@ def start(*arguments: object) -> subprocess.Popen:
     return subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL)
 
 
-def time_record(python: str, arrays: Path, count: int, path: Path, *options: str) -> np.ndarray:
+def time_record(
+    python: str, arrays: Path, count: int, boxes: int, path: Path, *options: str
+) -> np.ndarray:
     """The seconds until the file is finished and synced, and the recorder's CPU time in them."""
     path.unlink(missing_ok=True)
     record = command("record", "cam", path, *options, python=python)
-    output = subprocess.check_output([python, "-c", WRITE, arrays, str(count), *record])
+    output = subprocess.check_output([python, "-c", WRITE, arrays, str(count), str(boxes), *record])
     return np.array(output.split(), float)
 
 
@@ -131,14 +136,15 @@ def compare_speeds(folder: Path, pictures: np.ndarray, options: argparse.Namespa
         ("240x135 to MCAP", pictures[:, ::8, ::8], options.frames * 30, mcap),
         ("160x120 to MCAP", pictures[:, ::9, ::12], options.frames * 50, mcap),
         ("6 floats to MCAP", small, options.frames * 200, mcap),
+        (WITH_BOXES, small, options.frames * 200, mcap),
     ]
     for case, data, count, path, *flags in cases:
         np.save(arrays, data)
         has_peer = options.baseline and path == mcap and not flags
-        ours, ratios = [], []
+        ours, ratios, work = [], [], (arrays, count, 10 * (case == WITH_BOXES), path)
         for _ in range(options.rounds if has_peer else 1):
-            theirs = time_record(options.baseline, arrays, count, path) if has_peer else 0
-            ours.append(time_record(sys.executable, arrays, count, path, *flags))
+            theirs = time_record(options.baseline, *work) if has_peer else 0
+            ours.append(time_record(sys.executable, *work, *flags))
             ratios.append(theirs / ours[-1])
         rate, nbytes = count / np.median(ours, 0)[0], data[0].nbytes
         ratio = " | ".join(f"{each:.2f}x" if has_peer else "" for each in np.median(ratios, 0))

@@ -21,6 +21,7 @@ namespace framelane {
 
 void bind_arrays(Module& module);
 void bind_callbacks(Module& module);
+void bind_cdr_scalars(Module& module);
 void bind_cores(Module& module);
 void bind_dlpack(Module& module);
 void bind_draft(Module& module);

@@ -86,6 +86,23 @@ def test_scalars_decode_whatever_the_lengths_of_their_names_and_texts(tmp_path):
             assert {each.name: each.text or each.number for each in scalars} == meta
 
 
+def test_scalars_stop_at_their_limits_and_meta_stays_whole(tmp_path):
+    deep = 1
+    for _ in range(300):
+        deep = [deep]
+    meta = {"deep": deep, "é" * 300: {"x": "€" * 300}, 7: [None, b"x", True, *range(300)]}
+    with recorded_lanes(tmp_path / "run.mcap", "imu") as (imu,):
+        imu.write(np.zeros(1), meta=meta)
+    with AnyReader([tmp_path / "run.mcap"]) as bag:
+        (frame,) = (bag.deserialize(data, each.msgtype) for each, _, data in bag.messages())
+    assert [(each.name, each.text or each.number) for each in frame.meta] == [
+        ("é" * 256, "€" * 256),
+        *((f"7/{i}", item) for i, item in enumerate(["None", "b'x'", 1, *range(252)])),
+    ]
+    with fl.open_recording(tmp_path / "run.mcap") as recording:
+        assert [frame.meta for _, frame in recording] == [meta]
+
+
 def test_rosbags_reads_a_recording(three_lanes):
     with AnyReader([three_lanes]) as bag:
         check_decoded([(c.topic, t, bag.deserialize(d, c.msgtype)) for c, t, d in bag.messages()])

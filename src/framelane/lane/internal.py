@@ -51,6 +51,7 @@ __all__ = [
     "raw_arrays",
     "reset_timestamp",
     "scalars_by_name",
+    "template_of_frame",
     "set_outage",
     "set_timestamp",
     "skip",
@@ -62,6 +63,7 @@ _MAX_SKIPPED = 1 << 62
 layout_of_frame: Callable[[Contents], Layout] = operator.attrgetter("_layout")
 lease_of: Callable[[Contents], _native.Lease] = Contents._held
 notes_of: Callable[[Frame], bytes | None] = operator.attrgetter("_encoded_meta")
+template_of_frame: Callable[[Frame], Any] = Frame._template
 published_ns_of: Callable[[Frame], int] = operator.attrgetter("_published_ns")
 # Whether its timestamp is a time on this machine's monotonic clock, and not one that a user chose.
 has_default_timestamp: Callable[[Frame], bool] = operator.attrgetter("_is_monotonic")

@@ -4,17 +4,13 @@ Every library that writes CDR copies the arrays. All that depends only on a fram
 encoded once. CDR aligns each number to its size, counted from after a message's first four bytes.
 """
 
-import contextlib
-import functools
-import itertools
-import math
 import struct
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framelane._native import numpy_view
+from framelane._native import cdr_scalars, numpy_view
 from framelane.errors import LimitExceeded
 from framelane.lane.frame import Frame
 from framelane.lane.internal import (
@@ -24,17 +20,15 @@ from framelane.lane.internal import (
     notes_of,
     outline_of,
     published_ns_of,
-    scalars_by_name,
+    template_of_frame,
 )
-from framelane.lane.values import scalars_in
+from framelane.lane.values import ArrayAt
 from framelane.memory.dtypes import BY_NAME
 from framelane.memory.layout import Layout
 from framelane.recording.format import ELEMENT_FIELDS, MAX_FRAME_BYTES, Piece, field_of
 from framelane.recording.ros_images import image_format_of
 
 _BYTE = np.dtype(np.uint8)
-_MAX_SCALARS = 256
-_MAX_TEXT = 256
 _MAX_PLANS = 64
 _BELIEVABLE_NS = 10_000_000_000
 _LITTLE_ENDIAN_CDR = b"\0\1\0\0"
@@ -42,12 +36,7 @@ _START = struct.Struct("<4sII")  # That, and the header's stamp.
 _NUMBERS = struct.Struct("<QQQq")
 _COUNT = struct.Struct("<I")
 _NONE = _COUNT.pack(0)
-_NUMBER_TYPES = frozenset([int, float, bool])
 _PADDING = [bytes(size) for size in range(8)]
-
-# Given the types of a dict's values.
-_is_flat = frozenset([dict, list]).isdisjoint
-_are_numbers = _NUMBER_TYPES.issuperset
 
 # A channel, the message's size, and its pieces.
 Message = tuple[int, int, list[Piece]]
@@ -185,56 +174,17 @@ def _stamp_of(frame: Frame, time_ns: int) -> int:
 
 
 def _encode_end(frame: Frame, meta: Any, offset: int, is_nested: bool) -> bytes:
-    """The fields that follow the arrays, from `offset`, which is a multiple of 4."""
+    """The fields that follow the arrays, from `offset`, which is a multiple of 4.
+
+    The Scalars are for people to plot and read. The exact values are in the MessagePack.
+    """
     scalars = outline = _NONE
     if is_nested:
-        scalars, data = _scalars(scalars_by_name(frame), offset), outline_of(frame) or b""
+        scalars = cdr_scalars(template_of_frame(frame), offset, ArrayAt)
+        data = outline_of(frame) or b""
         outline = _COUNT.pack(len(data)) + data + _PADDING[-len(data) % 4]
     if meta is None:
         return scalars + _NONE + outline + _NONE
     encoded = (encoded_meta_of(frame) if is_nested else notes_of(frame)) or b""
-    readable = _scalars(meta, offset + len(scalars))
+    readable = cdr_scalars(meta, offset + len(scalars), ArrayAt)
     return b"".join((scalars, readable, outline, _COUNT.pack(len(encoded)), encoded))
-
-
-def _scalars(value: Any, offset: int) -> bytes:
-    """These are for people to plot and read. The exact values are in the MessagePack."""
-    numbers: Iterable[float]
-    texts: tuple[str, ...] = ()
-    is_short = type(value) is dict and len(value) <= _MAX_SCALARS
-    if is_short and _are_numbers(map(type, value.values())):
-        names, numbers = tuple(value), value.values()
-    else:
-        scalars: Collection[tuple[Any, Any]] = ()
-        if is_short and _is_flat(map(type, value.values())):
-            scalars = value.items()
-        else:
-            with contextlib.suppress(RecursionError):
-                scalars = list(itertools.islice(scalars_in(value), _MAX_SCALARS))
-        names = tuple([str(name)[:_MAX_TEXT] for name, _ in scalars])
-        numbers = [item if type(item) in _NUMBER_TYPES else math.nan for _, item in scalars]
-        texts = tuple(["" if type(i) in _NUMBER_TYPES else str(i)[:_MAX_TEXT] for _, i in scalars])
-    form, constants = _scalars_form(names, texts, offset % 8)
-    pieces = constants.copy()
-    pieces[1::2] = numbers
-    return form.pack(*pieces)
-
-
-@functools.lru_cache(maxsize=_MAX_PLANS)
-def _scalars_form(
-    names: tuple[Any, ...], texts: tuple[str, ...], offset: int
-) -> tuple[struct.Struct, list[Any]]:
-    """What packs a list of Scalars, and its arguments, of which every other is for a number."""
-    pieces = [_COUNT.pack(len(names))]
-    for name, text in itertools.zip_longest(names, texts, fillvalue=""):
-        pieces[-1] += _PADDING[(offset + len(pieces[-1])) % 8]
-        pieces += b"", _texts(str(name)[:_MAX_TEXT], text)
-        offset = 0
-    return struct.Struct("<" + "d".join([f"{len(each)}s" for each in pieces[::2]])), pieces
-
-
-@functools.lru_cache(maxsize=1024)
-def _texts(*texts: str) -> bytes:
-    """From a multiple of 4 to another."""
-    encoded = (text.encode() + b"\0" for text in texts)
-    return b"".join(_COUNT.pack(len(each)) + each + _PADDING[-len(each) % 4] for each in encoded)
