@@ -126,7 +126,7 @@ def play(
                     f"Playing {', '.join(addresses.values())}{when * bool(wait_for_readers)}."
                 )
             for writer in writers.values():
-                await_readers(writer, wait_for_readers, progress)
+                await_readers(writer, wait_for_readers, progress.say)
             player.run(before_publishing)
         name_skipped()
         progress.say(f"Played {counted(played, 'frame')}.")

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from framelane._signals import StopHandler
@@ -78,11 +78,11 @@ def exit_with(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def await_readers(writer: "Writer", count: int, progress: "Progress") -> None:
+def await_readers(writer: "Writer", count: int, say: Callable[[str], None]) -> None:
     """Says so if they keep it waiting."""
     with contextlib.suppress(Timeout):
         return writer.wait_for_readers(count, _QUIET_WAIT_S)
-    progress.say(f"Waiting for {counted(count, 'reader')}.")
+    say(f"Waiting for {counted(count, 'reader')}.")
     return writer.wait_for_readers(count)
 
 

@@ -51,10 +51,10 @@ __all__ = [
     "raw_arrays",
     "reset_timestamp",
     "scalars_by_name",
-    "template_of_frame",
     "set_outage",
     "set_timestamp",
     "skip",
+    "template_of_frame",
 ]
 
 _BYTE = np.dtype(np.uint8)

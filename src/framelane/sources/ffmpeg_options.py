@@ -25,17 +25,17 @@ class _InputFormat(ctypes.Structure):
 
 def is_option(key: str) -> bool:
     """Whether any format, protocol or codec has it."""
-    classes = _ffmpeg().avformat_get_class(), _ffmpeg().avcodec_get_class()
+    classes = library().avformat_get_class(), library().avcodec_get_class()
     return any(_has(each, key, _SEARCH_CHILDREN) for each in classes)
 
 
 def is_decoder_option(key: str) -> bool:
-    return _has(_ffmpeg().avcodec_get_class(), key, _SEARCH_CHILDREN)
+    return _has(library().avcodec_get_class(), key, _SEARCH_CHILDREN)
 
 
 def is_input_option(key: str, container: "InputContainer", is_url: bool) -> bool:
     """Whether the container's format has it or, behind a URL, any protocol."""
-    ffmpeg = _ffmpeg()
+    ffmpeg = library()
     demuxer = ffmpeg.av_find_input_format(container.format.name.partition(",")[0].encode())
     classes = [ffmpeg.avformat_get_class(), demuxer and demuxer.contents.priv_class]
     if is_url:
@@ -48,15 +48,16 @@ def is_input_option(key: str, container: "InputContainer", is_url: bool) -> bool
 def _has(av_class: int, key: str, flags: int = 0) -> bool:
     owner = ctypes.byref(ctypes.c_void_p(av_class))
     name = key.encode(errors="replace")
-    return bool(_ffmpeg().av_opt_find(owner, name, None, 0, flags | _SEARCH_CLASS))
+    return bool(library().av_opt_find(owner, name, None, 0, flags | _SEARCH_CLASS))
 
 
 @functools.cache
-def _ffmpeg() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """FFmpeg's own functions."""
     import av.format
 
     # A lookup in one of PyAV's modules also searches the libraries that it is linked with.
-    ffmpeg = ctypes.CDLL(av.format.__file__)
+    ffmpeg = ctypes.CDLL(av.format.__file__, use_errno=True)
     for name in "avformat_get_class", "avcodec_get_class", "avio_protocol_get_class", "av_opt_find":
         getattr(ffmpeg, name).restype = ctypes.c_void_p
     ffmpeg.avio_enum_protocols.restype = ctypes.c_char_p

@@ -13,6 +13,7 @@ import ssl
 from pathlib import Path
 
 from framelane.sources.decoding import VideoError
+from framelane.sources.ffmpeg_options import library
 
 # They would loosen the checks, or for some connections only change whom they trust.
 TLS_OPTIONS = {"tls_verify", "verify", "verifyhost", "ca_file", "cafile"}
@@ -50,13 +51,9 @@ def _c_string(text: str) -> int:
 
 @functools.lru_cache(1)  # Each try at a camera that is down comes here.
 def _set_defaults(trusted: int) -> None:
-    import av.format
-
     # Each option has two names, and the default of either may be applied last.
     defaults = {b"tls_verify": 1, b"verify": 1, b"ca_file": trusted, b"cafile": trusted}
-    # A lookup in one of PyAV's modules also searches the libraries that it is linked with.
-    ffmpeg = ctypes.CDLL(av.format.__file__, use_errno=True)
-    ffmpeg.avio_protocol_get_class.restype = ctypes.c_void_p
+    ffmpeg = library()
     ffmpeg.av_opt_next.restype = ctypes.POINTER(_Option)
     tls = ctypes.c_void_p(ffmpeg.avio_protocol_get_class(b"tls"))
     option = None

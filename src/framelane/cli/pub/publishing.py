@@ -18,7 +18,7 @@ from framelane._text import counted
 from framelane.cli.pub.notices import Notices
 from framelane.cli.pub.records import Cue, Job
 from framelane.cli.pub.sources import prepare
-from framelane.cli.running import SOURCE_THREAD, Progress, until_stopped
+from framelane.cli.running import SOURCE_THREAD, Progress, await_readers, until_stopped
 from framelane.cli.text import describe_error
 from framelane.sources import gpu_conversion
 from framelane.sources.conversion import convert, plan_conversion
@@ -27,7 +27,6 @@ from framelane.sources.pacing import Pacer, Thinner
 
 _REDRAW_S = 0.2
 _LONGEST_LOG_GAP_S = 3600
-_QUIET_WAIT_S = 1.0
 _PATIENCE_WITH_THREADS_S = 0.5
 
 
@@ -86,7 +85,7 @@ class Publisher:
                     return
                 self._writer = fl.Writer(job.lane, device="cpu" if job.is_in_a_vm else job.device)
             with self._writer as writer:
-                self._await_readers(writer)
+                await_readers(writer, job.readers, self._say_unless_stopped)
                 self._play(writer, source(writer))
         except Exception as error:
             if not self._stop.is_set():
@@ -97,12 +96,6 @@ class Publisher:
     def _say_unless_stopped(self, text: str) -> None:
         if not self._stop.is_set():  # The interpreter may be ending.
             self._say(text)
-
-    def _await_readers(self, writer: fl.Writer) -> None:
-        with contextlib.suppress(fl.Timeout):
-            return writer.wait_for_readers(self.job.readers, _QUIET_WAIT_S)
-        self._say_unless_stopped(f"Waiting for {counted(self.job.readers, 'reader')}.")
-        return writer.wait_for_readers(self.job.readers)
 
     def _play(self, writer: fl.Writer, cues: Iterator[Cue]) -> None:
         job, count = self.job, 0
