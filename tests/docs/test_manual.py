@@ -1,4 +1,6 @@
+import contextlib
 import inspect
+import io
 import re
 from pathlib import Path
 
@@ -34,6 +36,18 @@ def test_the_readme_example_runs(spawn, torch):
     names = {"image": np.zeros((4, 4), "uint8"), "render": render}
     exec(writing, names)
     assert reader.result()[-1] == 1080 * 1920 * 3
+
+
+def run_program(parent, program):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(program, {})
+    return output.getvalue().splitlines()
+
+
+def test_the_first_example_of_lanes_runs(spawn):
+    writer, reader = (spawn(run_program, program) for program in programs_in("docs/lanes.md")[:2])
+    assert reader.result() == [f"{seq} (480, 640, 3) {{'exposure': 0.01}}" for seq in (1, 2, 3)]
+    assert writer.result() == []
 
 
 def test_the_reference_lists_all_that_is_public():
