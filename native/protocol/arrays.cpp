@@ -113,6 +113,10 @@ std::shared_ptr<const Layout> Layout::create(std::vector<Array> arrays, bool is_
     array.offset = round_up(layout.size, kSlotAlignment);
     layout.size = array.offset + array.size;
     layout.nbytes += array.size;
+    if (layout.size > kMaxBytes) {  // Before the sum can overflow.
+      throw Error(ErrorKind::kLimitExceeded,
+                  "a frame's arrays need more bytes than any machine has");
+    }
     const ArrayHeader entry{array.type, static_cast<uint16_t>(array.shape.size()),
                             static_cast<uint32_t>(array.name.size())};
     put(&entry, sizeof entry);

@@ -80,6 +80,14 @@ def test_a_layout_keeps_its_bytes_and_its_offsets(wire):
     assert wire.check("offsets", LAYOUT.hex()).split() == ["0", "256"]
 
 
+def test_a_layout_whose_sizes_add_up_to_an_overflow_is_refused(wire):
+    arrays = [struct.pack("<BBHIq3s", 1, 1, 1, 3, 2**56, b"%03d" % n) for n in range(256)]
+    layout = struct.pack("<HHI", len(arrays), 1, 0) + b"".join(arrays)
+    refusal = wire.run("offsets", layout.hex()).stdout
+    assert refusal.startswith("protocol:")
+    assert "more bytes than any machine has" in refusal
+
+
 @pytest.mark.parametrize("name", MESSAGES)
 def test_a_longer_struct_of_a_later_release_is_accepted(wire, name):
     kind, fixed, rest = MESSAGES[name]
