@@ -122,7 +122,8 @@ GstMemory* outlet_loan(FramelaneOutlet* self, Picture* picture, GstBufferPool* p
          !GST_BUFFER_POOL_IS_FLUSHING(pool)) {
     const int64_t timeout = g_atomic_int_get(&self->may_wait) ? OUTLET_WAIT_NS : 0;
     const fl_status status = fl_writer_loan(self->writer, &array, 1, timeout, &draft);
-    if (timeout == 0 || (status != FL_TIMEOUT && status != FL_INTERRUPTED)) break;
+    /* Asked again, since the sink may have begun, and filled the lane, while a slot was made. */
+    if (!is_transient(status) || !g_atomic_int_get(&self->may_wait)) break;
   }
   g_rw_lock_reader_unlock(&self->lock);
   if (!draft) return NULL;

@@ -18,6 +18,10 @@ fl_writer* outlet_writer(FramelaneOutlet* outlet);
 void outlet_interrupt(FramelaneOutlet* outlet);
 #define OUTLET_WAIT_NS (100 * GST_MSECOND)
 
+static inline gboolean is_transient(fl_status status) {
+  return status == FL_TIMEOUT || status == FL_INTERRUPTED;
+}
+
 /* Whether outlet_loan may wait for the readers. */
 void outlet_allow_waiting(FramelaneOutlet* outlet, gboolean is_allowed);
 

@@ -156,10 +156,6 @@ static gboolean unlock_stop(GstBaseSink* sink) {
   return TRUE;
 }
 
-static gboolean is_transient(fl_status status) {
-  return status == FL_TIMEOUT || status == FL_INTERRUPTED;
-}
-
 static fl_status wait_for_readers(FramelaneSink* self) {
   if (self->has_readers) return FL_OK;
   guint count;

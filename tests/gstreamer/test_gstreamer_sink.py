@@ -59,6 +59,21 @@ def test_nothing_is_copied_for_a_slow_reader(play, reader, between):
     assert lane_stats().bytes_copied == pipeline.copied("sink") == 0
 
 
+def test_nothing_is_copied_when_the_lane_fills_during_a_loan(play):
+    """Large frames take long to allocate, and meanwhile the queue empties into the lane."""
+    queue = "queue max-size-bytes=0 max-size-time=0 max-size-buffers=30"
+    pipeline = play(f"videotestsrc pattern=black ! {raw('RGB', 1920, 1080)} ! {queue} ! {SINK}")
+    for _ in range(10):
+        pipeline.set_state(PLAYING)
+        eventually(lambda: lane_stats().slots >= 8, DEADLINE_S)
+        with fl.Reader("cam") as reader:
+            for _ in range(35):
+                wait_until_full(reader)
+                reader.read(DEADLINE_S)
+            assert pipeline.copied("sink") == 0
+            pipeline.set_state(NULL)
+
+
 def test_the_writer_counts_the_copies_of_foreign_buffers(play, reader):
     play(f"{MOVING} ! {raw()} ! identity drop-allocation=true ! {SINK}")
     read(reader, 3)
