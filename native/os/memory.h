@@ -80,7 +80,7 @@ class HostRegion : public Region {
   Mapping mapping;
   const bool writable;
 
-  // For cuda/pinning.h.
+  // For pinned_address() in cuda/memory.h.
   std::atomic<bool> has_tried_pinning{false};
   std::atomic<uint8_t*> pinned_address{nullptr};
   std::shared_ptr<void> pin;

@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/array.h>
 #include <pthread.h>
-#include <sys/syscall.h>
 
 #include <vector>
 
@@ -15,7 +14,7 @@ namespace {
 struct Event {
   Kind kind;
   nb::object label;
-  long thread;
+  pid_t thread;
   Values values;
 };
 
@@ -24,12 +23,9 @@ std::vector<Event>& events = *new std::vector<Event>;
 size_t capacity = 0;
 uint64_t lost = 0;
 Birth birth;
-thread_local long own_thread = 0;
 
-[[maybe_unused]] const int stopping_in_forks = pthread_atfork(nullptr, nullptr, [] {
-  is_on = false;
-  own_thread = 0;
-});
+[[maybe_unused]] const int stopping_in_forks =
+    pthread_atfork(nullptr, nullptr, [] { is_on = false; });
 
 void forget_inherited() {
   if (!std::exchange(birth, {}).inherited()) return;
@@ -66,8 +62,7 @@ void record(Kind kind, PyObject* label, const Values& values) {
     ++lost;
     return;
   }
-  if (own_thread == 0) own_thread = syscall(SYS_gettid);
-  events.push_back({kind, nb::borrow(label), own_thread, values});
+  events.push_back({kind, nb::borrow(label), thread_id(), values});
 }
 
 }  // namespace framelane::trace

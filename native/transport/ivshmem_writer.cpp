@@ -10,8 +10,8 @@
 namespace framelane {
 namespace {
 
-// Notes have a share of their own, since a frame that is being published cannot wait for room.
-constexpr uint64_t kNotesShare = 16;
+// Notes have one of so many parts, since a frame that is being published cannot wait for room.
+constexpr uint64_t kRegionParts = 16;
 
 // The owner, or 0 if it has left meanwhile. Throws if it is alive.
 uint64_t outwait_owner(const RegionFile& file, double silence_s, Caller& caller) {
@@ -57,7 +57,7 @@ class IvshmemWriter : public WriterTransport {
         lock_(std::move(lock)),
         silence_s_(silence_s),
         end_(file_->size / kBarPage * kBarPage),
-        border_(kBarBlocksOffset + round_up((end_ - kBarBlocksOffset) / kNotesShare, kBarPage)),
+        border_(kBarBlocksOffset + round_up((end_ - kBarBlocksOffset) / kRegionParts, kBarPage)),
         earlier_frames_(load_relaxed(bar_.header.earlier_frames)),
         has_checksums_(load_acquire(bar_.header.replaced_writers) != 0) {
     watches_commits = has_checksums_;
@@ -243,7 +243,8 @@ class IvshmemWriter : public WriterTransport {
   }
 
   Error too_small(const std::string& wanted, uint64_t frame_bytes) const {
-    const uint64_t needed = kBarBlocksOffset + (frame_bytes + 4 * kBarPage) / 15 * 16;
+    const uint64_t needed =
+        kBarBlocksOffset + (frame_bytes + 4 * kBarPage) / (kRegionParts - 1) * kRegionParts;
     const uint64_t enough =
         std::max(uint64_t{2} << (63 - __builtin_clzll(needed)), 2 * file_->size);
     return Error(ErrorKind::kLimitExceeded, "the ", file_->size, " bytes of lane ",

@@ -18,12 +18,12 @@ inline Error no_fmvk(const Address& address) {
   return Error(ErrorKind::kInvalid, "only Python opens ", address.quoted(), ". Use \"ivshmem:\".");
 }
 
-// They rest on a socket that tells of a death at once.
+// Shares and collectors need a socket, which tells of a death at once.
 inline void require_socket(const Address& address, bool is_needed) {
   if (!is_needed || address.kind == Address::Kind::kSocket) return;
   throw Error(ErrorKind::kInvalid, "lane ", address.quoted(),
-              " crosses a VM boundary, where there "
-              "are no shares or collectors. Relay its frames into an ordinary lane.");
+              " crosses a VM boundary, where there are no shares or collectors. Relay its frames "
+              "into an ordinary lane.");
 }
 
 inline std::shared_ptr<Writer> open_writer(const Address& address, const WriterOptions& options,

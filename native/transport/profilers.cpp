@@ -59,4 +59,15 @@ const Profiler& admit_profiler(const Channel& asker, Received& request) {
   return *profiler;
 }
 
+void pass_profiler_on(const Profiler& profiler, const Channel& channel, std::set<uint64_t>& sent) {
+  const bool is_due = channel && channel.peer().uid == geteuid() && !sent.count(profiler.id);
+  if (is_due && channel.send(profiler.request, {profiler.channel.fd()})) sent.insert(profiler.id);
+}
+
+void admit_passed_profiler(const Channel& channel, Received& request) try {
+  admit_profiler(channel, request);
+} catch (const Error& error) {
+  if (error.kind == ErrorKind::kProtocol) throw;
+}
+
 }  // namespace framelane

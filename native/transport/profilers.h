@@ -2,6 +2,8 @@
 // It samples itself for as long as one stays open. All of this needs the link lock.
 #pragma once
 
+#include <set>
+
 #include "os/link_thread.h"
 #include "transport/channel.h"
 
@@ -19,6 +21,11 @@ struct Profiler : Resident {
 // A profiler may ask again, and by way of several lanes. It is the same one each time.
 // Throws kAccessDenied, kLimitExceeded or kProtocol.
 const Profiler& admit_profiler(const Channel& asker, Received& request);
+
+// Has the peer sample itself too, unless it is another user's or the id is among those `sent`.
+void pass_profiler_on(const Profiler& profiler, const Channel& channel, std::set<uint64_t>& sent);
+// At that peer. Throws only kProtocol, since a refusal is no reason to end a lane.
+void admit_passed_profiler(const Channel& channel, Received& request);
 
 // What does the sampling. Without one, a writer only passes profilers on to its readers.
 struct Sampling {

@@ -1,7 +1,6 @@
 #include "transport/socket_connection.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <map>
@@ -86,11 +85,7 @@ class ChannelConnection : public SocketConnection,
   }
 
   void pass_on(const Profiler& profiler) override {
-    const bool is_due =
-        channel_ && channel_.peer().uid == geteuid() && !profilers_.count(profiler.id);
-    if (is_due && channel_.send(profiler.request, {profiler.channel.fd()})) {
-      profilers_.insert(profiler.id);
-    }
+    pass_profiler_on(profiler, channel_, profilers_);
   }
 
  private:
@@ -121,11 +116,7 @@ class ChannelConnection : public SocketConnection,
     } else if (received.as<HeldBackBlocks>() && received.files.size() == 1) {
       held_back_ = Channel(std::move(received.files[0]));
     } else if (received.as<Sample>() && !is_private_) {
-      try {
-        admit_profiler(channel_, received);
-      } catch (const Error& error) {
-        if (error.kind == ErrorKind::kProtocol) throw;  // The rest is no reason to stop reading.
-      }
+      admit_passed_profiler(channel_, received);
     } else if (const auto* refusal = received.as<Refusal>()) {
       throw error_of(*refusal);
     } else {
@@ -158,8 +149,7 @@ class ChannelConnection : public SocketConnection,
 
   bool has_block(uint32_t id) override {
     if (!offers_.count(id)) hear();
-    // Its peer waits for each call's blocks to be sent, and would otherwise stall a server for
-    // good.
+    // A private lane's writer sends each block first, so waiting would only stall a server.
     if (is_private_ && channel_ && !offers_.count(id)) {
       reader_->fail(Error(ErrorKind::kProtocol, "a frame lies in a block that was never sent"));
     }

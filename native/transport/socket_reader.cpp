@@ -1,10 +1,4 @@
-// The reader of a socket lane: it finds writers, one after another, and takes in their blocks.
-#include <fcntl.h>
-
-#include <algorithm>
-#include <map>
-
-#include "cuda/memory.h"
+// The reader of a socket lane: it finds writers, one after another.
 #include "transport/announcement.h"
 #include "transport/connector.h"
 #include "transport/open.h"
@@ -41,7 +35,7 @@ class SocketReader : public ReaderTransport {
     connector_.start();
     if (reader_.options.reconnect) renew_announcement();
     // A writer that does not answer may be about to be killed and replaced.
-    impatience_.start(10 * kMillisecond, [this] { renew_announcement(); });
+    late_announcement_.start(10 * kMillisecond, [this] { renew_announcement(); });
   }
 
   void connection_ended() override {
@@ -58,7 +52,7 @@ class SocketReader : public ReaderTransport {
 
   void close() override {
     wants_writers_ = false;
-    impatience_.stop();
+    late_announcement_.stop();
     connector_.stop();
     invitation_.stop();
     invitations_.stop();
@@ -148,7 +142,7 @@ class SocketReader : public ReaderTransport {
   const Address address_;
   const uint64_t opened_ns_ = now_ns(CLOCK_REALTIME);  // As is the epoch of a writer.
   Connector connector_;
-  Timer impatience_;
+  Timer late_announcement_;
   std::unique_ptr<Announcement> announcement_;
   Watch invitations_;
   Handshake invitation_;

@@ -1,7 +1,5 @@
 // The writer of a socket lane: it lets readers in, keeps them supplied with blocks, and forgets
 // them.
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -255,7 +253,7 @@ class SocketWriter : public WriterTransport {
       }
       if (received->as<Progress>()) return writer_.attend_to_shares();
       if (received->as<Sample>() && !collector_path_.empty()) {
-        return admit_collectors_profiler(reader.channel, *received);
+        return admit_passed_profiler(reader.channel, *received);
       }
       if (!received->as<GotBlocks>()) throw out_of_turn();
       reader.blocks.confirm(received->as<GotBlocks>()->total);
@@ -268,12 +266,6 @@ class SocketWriter : public WriterTransport {
     } catch (const Error& error) {
       remove(reader, error.what());
     }
-  }
-
-  static void admit_collectors_profiler(const Channel& collector, Received& request) try {
-    admit_profiler(collector, request);
-  } catch (const Error& error) {
-    if (error.kind == ErrorKind::kProtocol) throw;  // The rest is no reason to stop writing.
   }
 
   void remove(Attached& reader, const std::string& offence) {
@@ -291,11 +283,7 @@ class SocketWriter : public WriterTransport {
 
   void pass_on(const Profiler& profiler) {
     for (auto& [id, reader] : attached_) {
-      const bool is_due =
-          reader.channel.peer().uid == geteuid() && !reader.profilers.count(profiler.id);
-      if (is_due && reader.channel.send(profiler.request, {profiler.channel.fd()})) {
-        reader.profilers.insert(profiler.id);
-      }
+      pass_profiler_on(profiler, reader.channel, reader.profilers);
     }
   }
 
