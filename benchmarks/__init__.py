@@ -1,1 +1,1 @@
-"""framelane beside its peers. Run `python -m benchmarks.host` or `python -m benchmarks.gpu`."""
+"""framelane beside its peers. docs/performance.md says how to run each benchmark."""

@@ -43,8 +43,8 @@ ROLES = [
     Role("restarting C", "fifo", survivor=True),
 ]
 _SHARE_KILLED_EARLY = 0.3
-_KILLS_BETWEEN_TRUCES = 50
-FRAMES_IN_A_TRUCE = 20  # More than any queue holds, so that they must be new ones.
+_KILLS_BETWEEN_CHECKS = 50
+_FRAMES_OF_PROGRESS = 20  # More than any queue holds, so that they must be new ones.
 POOL_SHRINKS_S = 7  # A pool keeps idle blocks for about 5 s.
 _TICK_S = 0.002
 
@@ -92,8 +92,8 @@ class Chaos(abc.ABC):
             for actor in self._victims:
                 self._start(actor)
             while self.kills < self._wanted_kills:
-                self._storm(min(self.kills + _KILLS_BETWEEN_TRUCES, self._wanted_kills))
-                self._truce(self._actors)
+                self._kill_and_pause(min(self.kills + _KILLS_BETWEEN_CHECKS, self._wanted_kills))
+                self._require_progress(self._actors)
             self._calm_down()
             self._await(self._is_back_at_baseline, 3 * POOL_SHRINKS_S, every=0.1)
         except (Hang, Crashed) as error:
@@ -140,7 +140,7 @@ class Chaos(abc.ABC):
         if self._rng.random() < _SHARE_KILLED_EARLY:
             actor.kill_at = time.monotonic() + self._rng.uniform(0, self._pace.set_up)
 
-    def _storm(self, until_kills: int) -> None:
+    def _kill_and_pause(self, until_kills: int) -> None:
         pace, uniform = self._pace, self._rng.uniform
         last_kill = time.monotonic()
         next_pause = last_kill + uniform(0, pace.between_pauses)
@@ -172,7 +172,7 @@ class Chaos(abc.ABC):
         self.early_kills += not actor.is_set_up
         self._start(actor)
 
-    def _truce(self, actors: Sequence[Actor], frames: int = FRAMES_IN_A_TRUCE) -> None:
+    def _require_progress(self, actors: Sequence[Actor], frames: int = _FRAMES_OF_PROGRESS) -> None:
         """Everyone must get on with no further signal, since the next kill could hide a hang."""
         began = time.monotonic()
         goals = {actor: actor.frames + frames for actor in actors}
@@ -235,7 +235,7 @@ class BroadcastChaos(Chaos):
         cast = [a for a in self._actors if a.role.survivor or a.role.kind == "writer"]
         for actor in cast:
             actor.start()
-        self._truce(cast, frames=FRAMES_IN_A_TRUCE * (1 if on_host else 10))
+        self._require_progress(cast, frames=_FRAMES_OF_PROGRESS * (1 if on_host else 10))
         self._calm_down()
         time.sleep(0.5 if on_host else POOL_SHRINKS_S)
         self.baseline = self._footprint()

@@ -1,6 +1,5 @@
 """A role in the chaos run, and the succession of processes that play it."""
 
-import ctypes
 import dataclasses
 import os
 import random
@@ -13,9 +12,7 @@ from typing import NoReturn
 
 from benchmarks.chaos_actors import Part, play_in_c
 from benchmarks.chaos_checks import FRAMES
-
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+from benchmarks.harness import die_with_parent
 
 
 class Crashed(Exception):
@@ -102,7 +99,7 @@ class Actor:
 
 def _play_as_child(act: Callable[[], NoReturn], parent: int) -> NoReturn:
     try:
-        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        die_with_parent()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends everyone.
         if os.getppid() == parent:
             act()

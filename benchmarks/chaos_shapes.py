@@ -109,7 +109,7 @@ class ShapesChaos(Chaos):
         cast = [self._writer, self._collector, self._members[0], self._senders[0]]
         for actor in cast:
             actor.start()
-        self._truce(cast, frames=200)
+        self._require_progress(cast, frames=200)
         self._drain()
         time.sleep(0.5 if on_host else POOL_SHRINKS_S)
         self.baseline = self._footprint()
@@ -150,7 +150,7 @@ class ShapesChaos(Chaos):
         signals = self._stage.signals
         senders = {index: sender for index, sender in enumerate(self._senders) if sender.pid}
         self._calm[0] = True
-        self._truce([self._writer], frames=_CALM_FRAMES)
+        self._require_progress([self._writer], frames=_CALM_FRAMES)
         signals[HALT] = True
 
         def has_drained() -> bool:

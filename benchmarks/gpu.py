@@ -8,9 +8,8 @@ from benchmarks import egl_stream
 from benchmarks import gpu_contenders as gpu
 from benchmarks import gpu_hops as hops
 from benchmarks import gpu_trips as trips
-from benchmarks.harness import Case, describe_machine, main
+from benchmarks.harness import ALWAYS, Case, describe_machine, main
 
-ALWAYS = 1e9  # Microseconds of polling.
 HOLOSCAN_HAND_OFF, HOLOSCAN_HOPS = {}, {}
 if importlib.util.find_spec("holoscan"):
     from benchmarks.holoscan_contenders import HoloscanHandOff, HoloscanHops

@@ -1,10 +1,12 @@
 """Times contenders between two processes, in turns, and prints them side by side."""
 
 import argparse
+import ctypes
 import importlib.metadata
 import multiprocessing
 import os
 import platform
+import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ import numpy as np
 
 STOP = 0
 WARM_UP = 8
+ALWAYS = 1e9  # Microseconds of polling.
 # Contenders are made in a parent that has neither threads nor CUDA, and inherited by both sides.
 FORK = multiprocessing.get_context("fork")
 
@@ -101,6 +104,11 @@ def measure(make: Callable[[], Contender], seconds: float) -> list[float]:
         finally:
             for process in sides:
                 process.kill()
+
+
+def die_with_parent() -> None:
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, ctypes.c_ulong(signal.SIGKILL))
 
 
 def describe_machine(packages: Sequence[str]) -> str:

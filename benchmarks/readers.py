@@ -6,10 +6,10 @@ import time
 import numpy as np
 
 import framelane as fl
-from benchmarks.harness import FORK, describe_machine
+from benchmarks.harness import ALWAYS, FORK, describe_machine
 
 WRITES, ATTACHMENTS = 200, 50
-SPINS = {"polling": 1e9, "sleeping": 0}
+SPINS = {"polling": ALWAYS, "sleeping": 0}
 
 
 def drain(lane: str, spin_us: float) -> None:

@@ -1,7 +1,5 @@
 """Shares and collectors beside plain lanes and multiprocessing: python -m benchmarks.shapes"""
 
-import ctypes
-import signal
 import time
 from functools import partial
 
@@ -9,14 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 import framelane as fl
-from benchmarks.harness import FORK, Case, Contender, describe_machine, main
+from benchmarks.harness import (
+    ALWAYS,
+    FORK,
+    Case,
+    Contender,
+    describe_machine,
+    die_with_parent,
+    main,
+)
 from benchmarks.host_contenders import HostContender, Lane
 
 FRAME_BYTES = 1920 * 1080 * 3
-ALWAYS = 1e9  # Microseconds of polling.
 WORKERS = 4
 IN_FLIGHT = 2 * WORKERS
-_PR_SET_PDEATHSIG = 1
 
 
 class Share(Lane):
@@ -62,8 +66,7 @@ class Pool(Contender):
             self.started.wait(120)
 
     def _run_worker(self) -> None:
-        # The harness kills side 1 when something fails.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        die_with_parent()  # The harness kills side 1 when something fails.
         self.work()
 
     def lead(self, seconds: float) -> list[float]:
