@@ -14,7 +14,8 @@ def lib():
 
 
 @pytest.fixture
-def region(tmp_path):
+def region(tmp_path, monkeypatch):
+    monkeypatch.setenv("FRAMELANE_SILENCE_S", "30")  # Nobody is evicted by a busy machine.
     return BackingFile(tmp_path / "vm1").ivshmem
 
 

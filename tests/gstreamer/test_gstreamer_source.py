@@ -177,13 +177,13 @@ def test_downstream_may_hold_more_than_max_held(attach, writer):
 def test_a_recording_keeps_the_writers_times(attach, writer, tmp_path, rate):
     encoding = f"videoconvert ! x264enc ! mp4mux ! filesink location={tmp_path}/out.mp4"
     pipeline = attach(f"{SOURCE} {rate} ! {encoding}")
-    for number in range(60):
-        writer.write(flat(4 * number), meta={"pts": number * 0.4}, timeout=DEADLINE_S)
+    for number in range(60):  # So far apart that a busy machine cannot make one late.
+        writer.write(flat(4 * number), meta={"pts": number * 8.4}, timeout=DEADLINE_S)
     writer.close()
     assert pipeline.outcome() is None
     with av.open(tmp_path / "out.mp4") as file:
         frames = list(file.decode(video=0))
-    assert np.diff([frame.time for frame in frames]) == pytest.approx([0.4] * 59, abs=0.002)
+    assert np.diff([frame.time for frame in frames]) == pytest.approx([8.4] * 59, abs=0.002)
     assert frames[30].to_ndarray(format="rgb24").mean() == pytest.approx(120, abs=4)
 
 

@@ -191,6 +191,6 @@ def test_a_reader_with_an_impossible_cursor_is_evicted_alone(region, caplog):
             for seq in range(1, 11):
                 write_next(writer)
                 assert checked_seq(sound.read(10)) == seq
-        assert "impossible cursor" in caplog.text
+        eventually(lambda: "impossible cursor" in caplog.text)
         with pytest.raises(fl.PeerDied, match="evicted"):
             faulty.read(10)

@@ -1,15 +1,17 @@
+"""The guest that the other tests boot."""
+
+import pytest
 from support.guest import Guest, skip_without_guest
 
 import framelane as fl
+
+pytestmark = pytest.mark.slow
 
 LIST_PCI_DEVICES = """
 import sys
 from pathlib import Path
 
 import framelane
-import pytest
-
-pytestmark = pytest.mark.slow
 
 print(framelane.__version__)
 wanted = input()

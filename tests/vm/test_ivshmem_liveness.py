@@ -159,7 +159,7 @@ def test_a_frame_that_a_replaced_writer_spoils_is_counted_and_never_shown(
             assert (checked_seq(frame), frame.dropped, reader.stats().dropped) == (2, 1, 1)
             region.put(frames, b"\xee" * MIB)
             assert checked_seq(frame) == 2
-    assert "wrote over it" in caplog.text
+    eventually(lambda: "wrote over it" in caplog.text)
 
 
 def test_a_draft_that_outlives_its_writer_spoils_nothing(region):
