@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support.commands import refusal, run_here
+from support.commands import refusal, run, run_here
 
 import framelane as fl
 from framelane.cli.app import app
@@ -25,6 +25,16 @@ def test_help_loads_nothing_heavy_and_cuts_no_summary():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"av", "cuda", "numpy", "rich.console", "torch"}
+
+
+def test_a_command_works_with_its_standard_streams_closed():
+    def closing(streams):
+        return ["sh", "-c", f'exec "$@" {streams}', "sh"]
+
+    publish = "pub", "cam", "julia", "--size", "8x8", "--frames", 1
+    assert run(*publish, wrapper=closing("<&- >&- 2>&-")).returncode == 0
+    failed = run("ls", "missing", wrapper=closing("2>&-"))
+    assert (failed.returncode, failed.stdout) == (1, "")
 
 
 @pytest.mark.parametrize("line", ["", "--help", *(f"{name} --help" for name in COMMANDS)])
@@ -50,7 +60,7 @@ def test_help_has_an_example(line, capsys):
         ("record cam a.avi", ".mp4"),
         ("record cam a.mcap --seconds nan", "--seconds"),
         ("record a/b a.mcap", "LANE"),
-        ("play a.mcap cam --speed -1", "--speed"),
+        *((f"play a.mcap --speed {speed}", "--speed") for speed in (-1, 1e-320, 1e-12, "inf")),
         ("ls a/b", "ADDRESS"),
         ("ls --interval nan", "--interval"),
         ("top --interval 0", "--interval"),

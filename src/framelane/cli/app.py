@@ -1,5 +1,6 @@
 """The list of commands, and how every one of them ends."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -70,6 +71,9 @@ def framelane(
 
 
 def main() -> None:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # It was closed, so a lane or a file would get its number.
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
     exit_with(run_command())
 
 

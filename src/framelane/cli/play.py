@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from framelane.recording.format import RecordedFrame
 
 _MAX_LANES = 1024
+_SLOWEST_SPEED = 0.001
 
 
 def play(
@@ -70,8 +71,9 @@ def play(
       framelane play run.mcap --lane 'robot.*' --start 60 --seconds 10 --loop
       framelane play run.mcap replay --lane cam --speed 0 --wait-for-readers 1
     """
-    if not 0 <= speed < math.inf:
-        raise typer.BadParameter(f"{speed:g} is not a speed of 0 or more", param_hint="--speed")
+    if speed and not _SLOWEST_SPEED <= speed < math.inf:
+        advice = f"give 0, or a finite speed of at least {_SLOWEST_SPEED}"
+        raise typer.BadParameter(advice, param_hint="--speed")
     if not 0 <= start < math.inf:
         raise typer.BadParameter(f"{start:g} is not a time of 0 or more", param_hint="--start")
     check_time(seconds, "--seconds")
@@ -84,7 +86,7 @@ def play(
     from framelane.sources.pacing import Pacer
 
     recording = open_recording(path, lanes=lanes or None, start=start, seconds=seconds)
-    from framelane.recording.player import Player, timeline
+    from framelane.recording.player import Player, timeline  # Opening checked for its extra.
 
     is_fmvk, played, pacer = (target or "").startswith("fmvk:"), 0, Pacer(speed or math.inf)
     with Progress() as progress, recording:
@@ -121,10 +123,10 @@ def play(
             for lane, address in addresses.items():
                 writers[lane] = stack.enter_context(Writer(address))
             if target is None:
-                when = f", once each has {counted(wait_for_readers, 'reader')}"
-                progress.say(
-                    f"Playing {', '.join(addresses.values())}{when * bool(wait_for_readers)}."
-                )
+                line = f"Playing {', '.join(addresses.values())}"
+                if wait_for_readers:
+                    line += f", once each has {counted(wait_for_readers, 'reader')}"
+                progress.say(f"{line}.")
             for writer in writers.values():
                 await_readers(writer, wait_for_readers, progress.say)
             player.run(before_publishing)
