@@ -44,11 +44,12 @@ def test_a_region_shows_what_its_writer_knows(region, meta):
 
 
 def test_looking_writes_nothing_and_notices_a_silent_writer(region, spawn):
-    writer = started(spawn, hold_addresses, [region.ivshmem])
+    writer = started(spawn, hold_addresses, [region.ivshmem, "cam"])
     writer.pause()
     before = region.get(0, 8 * MIB)
-    (silent,) = ls_json(region.ivshmem, interval=0.6)["unreachable"]
-    assert silent["state"] == "not answering"
+    # The wait for "cam" must not shorten the time between the two looks at the region.
+    silent = ls_json(region.ivshmem, "cam", interval=0.5)["unreachable"]
+    assert [each["state"] for each in silent] == ["not answering"] * 2
     assert region.get(0, 8 * MIB) == before
     with watching([region.ivshmem]) as watcher:
         eventually(lambda: watcher.look().unreachable)

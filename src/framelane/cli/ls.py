@@ -35,10 +35,9 @@ def ls(
     from framelane.monitor.watcher import watching
 
     with watching(check_addresses(addresses)) as watcher:
-        due = time.monotonic() + interval
         overview = watcher.look()
         if interval and (overview.lanes or overview.servers):
-            time.sleep(max(due - time.monotonic(), 0))
+            time.sleep(interval)
             overview = watcher.look()
     if as_json:
         typer.echo(json.dumps(msgspec.to_builtins(overview), indent=2))
