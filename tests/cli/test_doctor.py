@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -56,18 +57,25 @@ def stuck_opencl(tmp_path, monkeypatch):
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
 
 
+def command_line(pid):
+    """Empty once the process has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+    return []
+
+
 def checks_of(pid):
-    """The processes that it started, by title."""
+    """The running processes that it started, by title."""
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    lines = {child: Path(f"/proc/{child}/cmdline").read_text().split("\0") for child in children}
-    return {line[4]: int(child) for child, line in lines.items() if "-P" in line and len(line) == 7}
+    lines = {child: command_line(child) for child in children}
+    return {line[4]: int(child) for child, line in lines.items() if "-P" in line and len(line) == 6}
 
 
 def test_a_driver_that_hangs_or_crashes_is_a_finding(stuck_opencl, monkeypatch):
     monkeypatch.setattr("framelane.cli.doctor.supervisor.CHECKS", {"OpenCL": CHECKS["OpenCL"]})
     with running_checks(timeout=1) as checks:
         (hung,) = checks["OpenCL"]()
-    assert "OpenCL" not in checks_of(os.getpid())
+    eventually(lambda: "OpenCL" not in checks_of(os.getpid()), 5)  # Before its own alarm.
     with running_checks(timeout=DEADLINE_S) as checks:
         os.kill(eventually(lambda: checks_of(os.getpid()).get("OpenCL")), signal.SIGKILL)
         (crashed,) = checks["OpenCL"]()
@@ -77,19 +85,22 @@ def test_a_driver_that_hangs_or_crashes_is_a_finding(stuck_opencl, monkeypatch):
 
 
 def test_stopping_it_ends_its_checks(stuck_opencl):
-    with running("doctor") as doctor:
+    with running("doctor", "--timeout", DEADLINE_S) as doctor:
         assert any(line.startswith(b"ok") for line in doctor.stdout)
-        checks = checks_of(doctor.pid)
-        assert "OpenCL" in checks
+        # The kernel may leave out a child while others are being reaped.
+        checks = eventually(lambda: "OpenCL" in (found := checks_of(doctor.pid)) and found)
         doctor.terminate()
         _, errors = doctor.communicate(timeout=DEADLINE_S)
     assert (doctor.returncode, errors.strip()) == (130, b"")
-    assert not [pid for pid in checks.values() if Path(f"/proc/{pid}").exists()]
+    eventually(lambda: not any(map(command_line, checks.values())))
 
 
 def test_every_extra_is_checked():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert system._EXTRAS.keys() == project["optional-dependencies"].keys() - {"all"}
+    extras = project["optional-dependencies"]
+    assert system._EXTRAS.keys() == extras.keys() - {"all"}
+    for name, (modules, _) in system._EXTRAS.items():
+        assert len(modules) >= len(extras[name]), f"a package of {name} is not checked"
 
 
 @pytest.mark.gpu

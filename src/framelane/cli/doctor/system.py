@@ -12,8 +12,11 @@ _EXTRAS = {
     "cuda": (("cuda.bindings", "cuda.core"), "GPU lanes"),
     "kserve": (("tritonclient", "grpc", "aiohttp"), "serving over gRPC and HTTP"),
     "media": (
-        ("av", "mcap", "rosbags", "lz4", "zstandard", "aiohttp"),
-        "video, recording and the viewer",
+        (
+            *("av", "PIL", "tifffile", "imagecodecs", "OpenEXR"),
+            *("mcap", "rosbags", "lz4", "zstandard", "aiohttp"),
+        ),
+        "video, images, recording and the viewer",
     ),
     "metrics": (("prometheus_client",), "metrics for Prometheus"),
     "onnx": (("onnxruntime",), "serving ONNX models"),
