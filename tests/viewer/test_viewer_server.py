@@ -2,6 +2,7 @@ import asyncio
 import http.client
 import io
 import json
+import os
 import signal
 import socket
 from pathlib import Path
@@ -96,6 +97,19 @@ def test_nothing_is_read_without_a_page_or_for_a_malformed_request():
         for request in ["", "[]", '{"cam": [0, 9]}', '{"cam": [9, 1000000]}']:
             asyncio.run(ask(url, request))
         assert writer.stats().readers == ()
+
+
+def test_a_file_name_that_is_no_utf8_does_not_break_the_page(lane_folder):
+    async def first_statuses(url):
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{url}news") as page:
+            await page.send_json({})
+            return (await page.receive_json(timeout=DEADLINE_S))["lanes"]
+
+    with fl.Writer("cam"), fl.Writer("plain") as renamed, serving() as url:
+        renamed.write(flat(RED))
+        os.rename(f"{lane_folder}/plain.sock", os.fsencode(lane_folder) + b"/caf\xe9.sock")
+        states = {lane["name"]: lane["state"] for lane in asyncio.run(first_statuses(url))}
+    assert states == {"cam": "waiting", r"caf\udce9": "live"}
 
 
 def test_a_port_in_use_gets_one_line(capsys):

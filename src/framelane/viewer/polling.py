@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from framelane._text import storable
 from framelane.lane.address import Address
 from framelane.lane.discovery import Inquirer
 from framelane.lane.patterns import matching
@@ -46,10 +47,14 @@ class StatsPoller:
         found: dict[str, Lane | None] = {}
         for watcher in self._watchers:
             overview = watcher.look()
+            for named in overview.lanes + overview.unreachable:
+                named.name = storable(named.name)  # JSON is UTF-8, and a file's name may not be.
             found |= {lane.name: lane for lane in overview.lanes}
             silent = (each for each in overview.unreachable if each.state == "not answering")
             found |= {each.name: None for each in silent}
-        wanted = set(found) if self._patterns is None else self._names | {*matching(self._patterns)}
+        wanted = set(found)
+        if self._patterns is not None:
+            wanted = self._names | set(map(storable, matching(self._patterns)))
         stalls = _stalls_among([lane for lane in found.values() if lane])
         own = [stall for stall in stalls if stall.lane in wanted]
         shown = {name: lane for name, lane in found.items() if name in wanted}

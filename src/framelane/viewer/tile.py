@@ -4,6 +4,7 @@ import collections
 import time
 
 import framelane as fl
+from framelane._text import storable
 from framelane.monitor.records import Lane
 from framelane.picture import History
 from framelane.viewer.contents import Sketch, sketch
@@ -166,4 +167,4 @@ class Tile:
 
     def _end(self, state: State, problem: str = "") -> None:
         self.close()
-        self._ending, self._seq = (state, problem), 0
+        self._ending, self._seq = (state, storable(problem)), 0
