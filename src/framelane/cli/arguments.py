@@ -11,7 +11,6 @@ from framelane.lane.address import Address, parse_address, parse_socket_address
 
 _LONGEST_INTERVAL_S = 3600
 
-Lane = Annotated[str, typer.Argument(metavar="LANE", help="A name, or any other address.")]
 Addresses = Annotated[
     list[str] | None,
     typer.Argument(

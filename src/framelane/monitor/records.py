@@ -1,5 +1,6 @@
 """What one look finds. `framelane ls --json` prints these, so their fields are public.
 
+They have fields in common with the records of `stats()`, but add rates, and describe regions too.
 None stands for what cannot be known: a rate before the second look, or what a region does not hold.
 """
 

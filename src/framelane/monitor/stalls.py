@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from framelane._text import counted, long_duration
 from framelane.monitor.records import Lane, Reader, Sender, Share
 
-NOTABLE_SHARE = 0.01
+NOTABLE_STALL = 0.01  # Of the time.
 
 
 def explain_stalls(lanes: list[Lane]) -> Iterator[str]:
@@ -13,7 +13,7 @@ def explain_stalls(lanes: list[Lane]) -> Iterator[str]:
     for lane in lanes:
         if lane.outage is not None:
             yield f'"{lane.name}" has been down for {long_duration(lane.outage_s)}: {lane.outage}'
-    waiting = [lane for lane in lanes if (lane.wait_share or 0) >= NOTABLE_SHARE]
+    waiting = [lane for lane in lanes if (lane.wait_share or 0) >= NOTABLE_STALL]
     waiting.sort(key=lambda lane: -round(lane.wait_share or 0, 1))  # Rounded, to keep them still.
     # Each process that waits, and the lane for which it does.
     held_up = [(lane.pid, lane) for lane in waiting]

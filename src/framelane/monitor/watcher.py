@@ -144,11 +144,11 @@ def _compare_lanes(now: Lane, before: Lane, seconds: float) -> None:
     now.bytes_per_s = _rate(now.bytes_published, before.bytes_published, seconds)
     if now.frame_bytes is not None:
         now.bytes_per_s = now.frames_per_s * now.frame_bytes
-    now.wait_share = _share(now.waited_s, before.waited_s, seconds)
+    now.wait_share = _fraction(now.waited_s, before.waited_s, seconds)
     for reader, was in _pairs(now.readers, before.readers, "id"):
         reader.frames_per_s = _rate(reader.received, was.received, seconds)
         reader.drops_per_s = _rate(reader.dropped, was.dropped, seconds)
-        reader.stall_share = _share(reader.stalled_s, was.stalled_s, seconds)
+        reader.stall_share = _fraction(reader.stalled_s, was.stalled_s, seconds)
     for share, earlier in _pairs(now.shares, before.shares, "name"):
         share.done_per_s = _rate(share.done, earlier.done, seconds)
         share.drops_per_s = _rate(share.dropped, earlier.dropped, seconds)
@@ -175,7 +175,7 @@ def _rate(now: float | None, before: float | None, per: float) -> float | None:
     return (now - before) / per
 
 
-def _share(now_s: float | None, before_s: float | None, seconds: float) -> float | None:
+def _fraction(now_s: float | None, before_s: float | None, seconds: float) -> float | None:
     """The two sides time a look a little differently, which may give just over 1."""
     rate = _rate(now_s, before_s, seconds)
     return None if rate is None else min(rate, 1.0)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from framelane.cli.arguments import Frames, Lane, check_lane
+from framelane.cli.arguments import Frames, check_lane
 from framelane.cli.running import until_stopped
 
 
@@ -15,7 +15,7 @@ class Format(enum.StrEnum):
 
 
 def cat(
-    lane: Lane,
+    lane: Annotated[str, typer.Argument(metavar="LANE", help="A name, or any other address.")],
     frames: Frames = None,
     latest: Annotated[
         bool, typer.Option("--latest", help="Skip frames rather than make the writer wait.")

@@ -33,7 +33,7 @@ class NutMuxer:
         self._stream.width, self._stream.height = size
         self._stream.metadata.update(tags)
         self._container.start_encoding()
-        self._header, self._true_header = _stream_headers(b"".join(self._chunks), pixel_aspect)
+        self._header, self._new_header = _stream_headers(b"".join(self._chunks), pixel_aspect)
 
     def write(self, chunk: bytes) -> int:
         """For FFmpeg to call."""
@@ -48,7 +48,7 @@ class NutMuxer:
         self._container.mux(packet)
         chunks, self._chunks = self._chunks, []
         if self._header in chunks[0][:_HEADERS_END]:  # NUT repeats it now and then.
-            chunks[0] = chunks[0].replace(self._header, self._true_header, 1)
+            chunks[0] = chunks[0].replace(self._header, self._new_header, 1)
         return chunks
 
 

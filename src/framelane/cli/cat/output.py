@@ -77,16 +77,16 @@ def _frames(reader: fl.Reader, lane: str, progress: Progress) -> Iterator[fl.Fra
     """Until the writer closes, or nobody is left at the other end of the output."""
     hang_up = select.poll()
     hang_up.register(_STDOUT, 0)
-    is_silent = True
+    is_first_read = True
     while not hang_up.poll(0):
         try:
             yield reader.read(_IDLE_CHECK_S)
         except fl.EndOfStream:
             return
         except fl.Timeout:
-            if is_silent:
+            if is_first_read:
                 progress.say(f'Waiting for a frame on lane "{lane}".')
-        is_silent = False
+        is_first_read = False
 
 
 def _chosen_array(frame: fl.Frame, name: str | None) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from framelane.cli.monitor.grid import Column, Row, cell, lay_out
 from framelane.cli.text import duration, size
 from framelane.lane.address import lane_folder
 from framelane.monitor.records import Lane, Overview, Reader, Server, Share, Unreachable
-from framelane.monitor.stalls import NOTABLE_SHARE, explain_stalls, full_senders, is_full
+from framelane.monitor.stalls import NOTABLE_STALL, explain_stalls, full_senders, is_full
 
 _LANE_COLUMNS = (
     Column("LANE", 0, "left"),
@@ -111,13 +111,13 @@ def _lane_rows(lane: Lane) -> Iterator[Row]:
         "FRAMES/S": cell("down", "bold red") if lane.outage else rate,
         "BANDWIDTH": _figure(lane.bytes_per_s, _bandwidth),
         "MEMORY": _figure(lane.pool_bytes, size),
-        "STALL": _share(lane.wait_share, "yellow"),
+        "STALL": _stall(lane.wait_share, "yellow"),
     }
     yield from (_reader_row(lane, reader) for reader in lane.readers)
 
 
 def _reader_row(lane: Lane, reader: Reader) -> Row:
-    is_stalling = (reader.stall_share or 0) >= NOTABLE_SHARE
+    is_stalling = (reader.stall_share or 0) >= NOTABLE_STALL
     has_depth = reader.mode != "latest" and not lane.is_collector
     lag = f"{reader.unread}/{reader.depth}" if has_depth else reader.unread
     has_no_room = bool(full_senders(lane)) if lane.is_collector else is_full(reader)
@@ -130,7 +130,7 @@ def _reader_row(lane: Lane, reader: Reader) -> Row:
         "DROPS": _figure(reader.dropped, str, "yellow" if reader.drops_per_s else ""),
         "HELD": _figure(reader.held, str, "yellow" if reader.held >= reader.max_held else ""),
         "LATENCY": _figure(reader.latency_s or None, duration),
-        "STALL": _share(reader.stall_share, "bold red"),
+        "STALL": _stall(reader.stall_share, "bold red"),
     }
     if reader.share is not None:
         row |= {"SHARE": cell(reader.share), "OWED": _figure(reader.owed, str)}
@@ -148,7 +148,7 @@ def _share_row(lane: Lane, share: Share) -> Row:
         "RETRIES": _figure(share.retried, str, "yellow"),
         "GIVEN UP": _figure(share.given_up, str, "red"),
         "DROPS": _figure(share.dropped, str, "yellow" if share.drops_per_s else ""),
-        "STALL": _share(share.stall_share, "bold red"),
+        "STALL": _stall(share.stall_share, "bold red"),
     }
 
 
@@ -217,8 +217,8 @@ def _pid(pid: int) -> Text:
     return cell(pid or "-", "dim")
 
 
-def _share(share: float | None, style: str) -> Text:
-    return _figure(share, "{:.0%}".format, style if (share or 0) >= NOTABLE_SHARE else "dim")
+def _stall(fraction: float | None, style: str) -> Text:
+    return _figure(fraction, "{:.0%}".format, style if (fraction or 0) >= NOTABLE_STALL else "dim")
 
 
 def _per_second(rate: float) -> str:
