@@ -17,9 +17,11 @@ PATIENCE_S = 30
 
 
 def free_endpoint(protocol="tcp"):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"{protocol}/127.0.0.1:{probe.getsockname()[1]}"
+    """The port is left in TIME_WAIT, so that no other test is given it before Zenoh binds it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
+        return f"{protocol}/127.0.0.1:{listener.getsockname()[1]}"
 
 
 def run(*arguments, program=COMMAND, **options):

@@ -196,10 +196,11 @@ def test_what_died_or_failed_is_told_from_what_closed(exporter, spawn):
         child.kill()
         fl.lanes()  # This removes what the dead have left.
         raise ZeroDivisionError
-    now = exporter.until_state("failed", "died")
-    for address in "killed", "killed-server", "failed":
+    dead, closed = ["killed", "killed-server", "failed"], ["lane", "server", "sink"]
+    now = exporter.until(lambda scrape: {*map(scrape.state, dead + closed)} <= {"died", "closed"})
+    for address in dead:
         assert (now.state(address), now("address_deaths_total", address=address)) == ("died", 1)
-    for address in "lane", "server", "sink":
+    for address in closed:
         assert (now.state(address), now("address_deaths_total", address=address)) == ("closed", 0)
     assert {sample.name for sample in now.samples} == {
         "framelane_address_state",

@@ -28,7 +28,7 @@ class Top:
         self.resize(rows, columns)
         unset = "COLUMNS", "LINES", "NO_COLOR"
         self.process = subprocess.Popen(
-            command("top", "--interval=0.1"),
+            ["env", "--default-signal=TSTP", *command("top", "--interval=0.1")],
             env={k: v for k, v in os.environ.items() if k not in unset} | {"TERM": "xterm"},
             stdin=self._slave,
             stdout=self._slave,
@@ -113,10 +113,10 @@ def test_many_lanes_scroll_and_fit_any_size(top, spawn):
         for rows, columns in (2, 8), (60, 200), (12, 40):
             top.resize(rows, columns)
             size = [columns] * rows
-            lines = top.wait_for(lambda lines, size=size: list(map(cell_len, lines)) == size)
-        (heading,) = (line.split() for line in lines if line.startswith("LANE"))
-        assert heading == ["LANE", "FRAMES/S", "LAG", "STALL"]
-        assert '"slow"' in lines[1]
+            top.wait_for(lambda lines, size=size: list(map(cell_len, lines)) == size)
+        # The first picture of a new size may have been laid out for the old one.
+        heading = ["LANE", "FRAMES/S", "LAG", "STALL"]
+        top.wait_for(lambda lines: heading in map(str.split, lines) and '"slow"' in lines[1])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
@@ -125,12 +125,14 @@ def test_signals_leave_the_terminal_as_it_was(top, ending):
     top.process.send_signal(signal.SIGTSTP)
     eventually(top.is_restored)
     assert os.WIFSTOPPED(os.waitpid(top.process.pid, os.WUNTRACED)[1])
+    before, top.output = top.read(), b""
     top.process.send_signal(signal.SIGCONT)
-    eventually(lambda: top.read().count(ENTER_SCREEN) == 2)
+    top.shows("framelane top")
+    assert top.output.count(ENTER_SCREEN) == 1
     top.process.send_signal(ending)
     eventually(top.is_restored)
     assert top.process.wait(DEADLINE_S) == 0
-    assert b"Traceback" not in top.read()
+    assert b"Traceback" not in before + top.read()
 
 
 def test_a_pipe_gets_plain_reports_until_it_closes(spawn):

@@ -66,10 +66,12 @@ def test_timing_is_that_of_publishing_whatever_the_timestamps_and_the_recorders_
     for log_time, (before, after) in zip(times, spans[:3], strict=True):
         assert before - 50e6 < log_time < after + 50e6
 
-    with played(path, "--speed", 0.5) as (reader, _):
-        frames = list(reader)
+    with played(path, "--speed", 0.5, "--wait-for-readers", 2) as (reader, _):
+        began_ns = time.monotonic_ns()  # The first frame's own time could be late.
+        with fl.Reader("replay"):
+            frames = list(reader)
     assert [frame.timestamp_ns for frame in frames] == stamps
-    assert frames[2]._published_ns - frames[0]._published_ns > 1.6 * (times[2] - times[0])
+    assert frames[2]._published_ns - began_ns > 1.99 * (times[2] - times[0])
 
 
 def test_a_loop_goes_on_until_it_is_stopped_and_may_be_restamped(tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import av
@@ -106,7 +107,8 @@ def test_what_no_video_can_hold_ends_the_recording_and_loses_nothing(tmp_path, d
 
 
 def frames_in(path):
-    return len(decode(path)) if path.read_bytes()[4:8] == b"ftyp" else 0
+    with contextlib.suppress(av.InvalidDataError):  # A fragment is being written.
+        return len(decode(path)) if path.read_bytes()[4:8] == b"ftyp" else 0
 
 
 def test_a_killed_recorder_has_saved_the_frames_of_an_idle_lane(tmp_path):

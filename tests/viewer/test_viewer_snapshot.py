@@ -38,9 +38,7 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_whole_image(tmp_path, 
     path.write_text("precious")
     assert "--overwrite" in refusal(capsys, *SNAPSHOT, path)
     with fl.Writer("cam") as writer:
-        assert "no frame came" in refusal(
-            capsys, *SNAPSHOT, path, "--overwrite", "--timeout", "0.1"
-        )
+        assert "no frame came" in refusal(capsys, *SNAPSHOT, path, "--overwrite", "--timeout", 1)
         writer.write(np.zeros((100, 6), np.float32))
         assert "only float32 of shape (100, 6)" in refusal(capsys, *SNAPSHOT, path, "--overwrite")
         writer.write({})

@@ -66,8 +66,8 @@ def test_the_cause_of_a_stall_comes_first_and_goes_with_it(page, spawn):
         quick.receive()
     spawn(pass_on)
     with viewing("cam") as url:
-        page.goto(url)
         with fl.Reader("boxes", name="logger", depth=1):
+            page.goto(url)
             await_state(page, "cam", "blocked")
             (pid,) = [lane.pid for lane in fl.lanes() if lane.name == "boxes"]
             cause, passed_on = page.locator("#stalls li").all_inner_texts()
