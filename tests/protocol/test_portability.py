@@ -1,13 +1,13 @@
 """The native core builds for aarch64, and its protocol needs nothing but a compiler."""
 
 import pytest
-from toolchain import C_API, COMMON, CORE, NATIVE, need, succeed, write_unit
+from toolchain import C_API, COMMON, CORE, DEADLINE_S, NATIVE, need, succeed, write_unit
 
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 STRICT = [*COMMON, f"-I{NATIVE}", "-Wall", "-Wextra", "-Werror"]
 ELF_MACHINE_AARCH64 = 183
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * DEADLINE_S)]
 
 
 def test_the_core_and_the_c_api_build_for_aarch64_without_warnings(tmp_path):

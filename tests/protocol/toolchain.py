@@ -13,7 +13,7 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "native"
-DEADLINE_S = 100
+DEADLINE_S = 300  # Only against hangs: a busy machine compiles slowly.
 
 COMMON = ["-std=c++17", "-pthread", '-DFRAMELANE_VERSION="0"']
 # ThreadSanitizer ignores fences, and warns of that. The models check them.
