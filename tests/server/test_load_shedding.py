@@ -14,6 +14,7 @@ from servers import PATIENCE_S
 from support.processes import eventually
 
 import framelane as fl
+from framelane.serving.control_thread import ControlThread
 from framelane.serving.server.connection import ClientConnection
 from framelane.serving.server.scheduler import Scheduler
 
@@ -195,13 +196,13 @@ def test_submit_keeps_calls_while_there_is_no_server():
 
 
 def test_ctrl_c_in_the_first_kept_call_harms_no_later_one(monkeypatch):
-    def start_and_interrupt(thread, start=threading.Thread.start):
-        start(thread)
+    def call_and_interrupt(control, function, call=ControlThread.call):
+        call(control, function)
         raise KeyboardInterrupt
 
     with fl.Client("m", wait=False) as client:
         with monkeypatch.context() as patch:
-            patch.setattr(threading.Thread, "start", start_and_interrupt)
+            patch.setattr(ControlThread, "call", call_and_interrupt)
             with pytest.raises(KeyboardInterrupt):
                 client.submit("interrupted")
         futures = [client.submit(str(n)) for n in range(200)]
@@ -216,6 +217,22 @@ def test_a_kept_call_is_safe_from_changes_whatever_copy_says():
         value["x"][0] = 7
         with fl.Server("m", lambda x: x):
             assert future.result(PATIENCE_S)["x"] == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x, "name": "door"}])
+def test_a_kept_call_outlasts_its_frame(wrap):
+    with (
+        fl.Writer("cam") as writer,
+        fl.Reader("cam") as reader,
+        fl.Client("m", wait=False) as client,
+    ):
+        writer.write(wrap(np.int8(7)), meta="the frame's")
+        with reader.read(PATIENCE_S) as frame:
+            futures = [client.submit(frame), client.submit(frame, meta="its own")]
+        assert reader.stats().held == 0
+        with fl.Server("m", lambda *both: both, with_meta=True):
+            replies = [future.result(PATIENCE_S) for future in futures]
+    assert replies == [(wrap(7), "the frame's"), (wrap(7), "its own")]
 
 
 @pytest.mark.parametrize("max_queue", [None, 0])

@@ -155,6 +155,30 @@ def test_ctrl_c_at_any_step_of_a_call_leaves_the_client_whole(spawn):
     spawn(be_interrupted_again_and_again).result()
 
 
+def be_interrupted_with_no_server(parent, method):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    delays = random.Random(0)
+    with fl.Client("model", wait=False) as client:
+        for _ in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(20e-6, 300e-6))
+                for _ in range(1000):
+                    try:  # noqa: SIM105  # Ctrl-C could strike within suppress().
+                        getattr(client, method)(1, timeout=1e-4)
+                    except fl.Timeout:
+                        pass
+            except KeyboardInterrupt:
+                pass
+        futures = [client.submit(number(1)), in_thread(client.call, number(2))]
+        with fl.Server("model", double):
+            assert firsts_of(futures) == [2, 4]
+
+
+@pytest.mark.parametrize("method", ["call", "submit"])
+def test_ctrl_c_at_any_step_of_a_call_that_must_wait_leaves_no_lock_held(spawn, method):
+    spawn(be_interrupted_with_no_server, method).result()
+
+
 def fork_and_misuse(parent):
     with fl.Server("model", double) as server, fl.Client("model") as client:
         concurrent.futures.wait([client.submit(number(1))])

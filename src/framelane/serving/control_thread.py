@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from framelane._native import Descriptor
+from framelane._native import Channel, Descriptor
 from framelane.errors import LimitExceeded
 from framelane.memory.limits import naming_limits
 
@@ -32,26 +32,13 @@ class Endpoint(Protocol):
         """In the child of a fork: drop every descriptor, and leave the parent undisturbed."""
 
 
-class Connected(Protocol):
-    def fileno(self) -> int: ...
-    def close(self) -> None: ...
-
-
-class Timer:
-    def __init__(self, action: Action) -> None:
-        self.action: Action | None = action
-
-    def cancel(self) -> None:
-        self.action = None
-
-
 class ControlThread:
     def __init__(self) -> None:
         self.endpoints: set[Endpoint] = set()
         self.inherited = False
         self._requests: queue.SimpleQueue[Action] = queue.SimpleQueue()
         self._watched: dict[int, Action] = {}
-        self._timers: list[tuple[float, int, Timer]] = []
+        self._timers: list[tuple[float, int, Action]] = []
         self._order = itertools.count()
         with naming_limits():
             self._epoll = select.epoll()
@@ -106,23 +93,17 @@ class ControlThread:
     # The rest is for the control thread only.
 
     def watch(self, fd: int, on_readable: Action) -> None:
-        """Pairs with `unwatch`, before the descriptor is closed."""
-        if fd not in self._watched:
-            self._epoll.register(fd, select.EPOLLIN)
+        """A channel's watch ends with `hang_up`."""
+        self._epoll.register(fd, select.EPOLLIN)
         self._watched[fd] = on_readable
 
-    def unwatch(self, fd: int) -> None:
-        if self._watched.pop(fd, None) is not None:
-            self._epoll.unregister(fd)
+    def hang_up(self, channel: Channel) -> None:
+        if self._watched.pop(channel.fileno(), None) is not None:
+            self._epoll.unregister(channel.fileno())
+        channel.close()
 
-    def hang_up(self, connection: Connected) -> None:
-        self.unwatch(connection.fileno())
-        connection.close()
-
-    def after(self, seconds: float, action: Action) -> Timer:
-        timer = Timer(action)
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
-        return timer
+    def after(self, seconds: float, action: Action) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), action))
 
     def _run(self) -> None:
         while True:
@@ -131,7 +112,7 @@ class ControlThread:
                 self._perform(self._watched.get(fd))
             now = time.monotonic()
             while self._timers and self._timers[0][0] <= now:
-                self._perform(heapq.heappop(self._timers)[2].action)
+                self._perform(heapq.heappop(self._timers)[2])
 
     def _serve_requests(self) -> None:
         os.eventfd_read(self._bell.fileno())
@@ -163,10 +144,10 @@ _control: ControlThread | None = None
 
 def get_control_thread() -> ControlThread:
     global _control
-    with _between_forks:
-        if _control is None:
-            _control = ControlThread()
-        return _control
+    if _control is None:  # Only then the lock, since Ctrl-C can leave it held.
+        with _between_forks:
+            _control = _control or ControlThread()
+    return _control
 
 
 def endpoints() -> list[Endpoint]:

@@ -1,27 +1,29 @@
 """Calls that were submitted while there was no server."""
 
 import collections
+import contextlib
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from framelane.serving.client.pending_calls import Call
+from framelane.serving.client.state import ClientState
 
-# Sends the call, raises why it never will, or returns what to wait for before trying again.
-TryToSend = Callable[[Call, Any, Any], Future[None] | None]
+# False if the call has to wait. Raises why it will never be sent.
+TryToSend = Callable[[Call, Any, Any], bool]
 
 
 class Backlog:
     """A thread sends them in order, and lives only while there are some."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: ClientState) -> None:
+        self._state = state
         self._calls = collections.deque[tuple[Call, Any, Any]]()
         self._lock = threading.Lock()
-        self._news = threading.Event()
-        self._emptied = threading.Event()
+        self._news = queue.SimpleQueue[None]()
         self._next_expiry = math.inf
         self._thread: threading.Thread | None = None
 
@@ -29,8 +31,8 @@ class Backlog:
         return self._thread is not None
 
     def add(self, call: Call, data: Any, meta: Any, try_to_send: TryToSend) -> None:
+        """On the control thread, since Ctrl-C could leave this lock held, or one of `threading`."""
         with self._lock:
-            self._emptied.clear()
             if self._thread is None:
                 thread = threading.Thread(
                     target=self._send_all,
@@ -42,33 +44,34 @@ class Backlog:
                 self._thread = thread
             self._next_expiry = min(self._next_expiry, call.deadline)
             self._calls.append((call, data, meta))
-        self._news.set()
+        self._wake()
 
     def is_sender(self) -> bool:
         return threading.current_thread() is self._thread
 
     def wait_until_empty(self, timeout: float) -> None:
-        self._emptied.wait(timeout)
+        if (thread := self._thread) is not None:
+            thread.join(timeout)
+
+    def _wake(self) -> None:
+        if self._news.empty():
+            self._news.put(None)
 
     def _send_all(self, try_to_send: TryToSend) -> None:
-        awaited = None
         while True:
-            self._news.clear()
             with self._lock:
-                if not self.is_sender():  # Ctrl-C struck as it started, so another may follow.
-                    return
                 if not self._calls:
                     self._thread, self._next_expiry = None, math.inf
-                    self._emptied.set()
                     return
                 if time.monotonic() >= self._next_expiry:
                     self._put_expired_first()
-            if (change := _settle(*self._calls[0], try_to_send)) is None:
-                self._calls.popleft()
-                continue
-            if change is not awaited:
-                (awaited := change).add_done_callback(lambda _: self._news.set())
-            self._news.wait(min(max(self._next_expiry - time.monotonic(), 0), 3600))
+            with self._state.on_change(self._wake):
+                if _settle(*self._calls[0], try_to_send):
+                    self._calls.popleft()
+                    continue
+                seconds = min(max(self._next_expiry - time.monotonic(), 0), 3600)
+                with contextlib.suppress(queue.Empty):
+                    self._news.get(timeout=seconds)
 
     def _put_expired_first(self) -> None:
         now = time.monotonic()
@@ -77,13 +80,14 @@ class Backlog:
         self._calls, self._next_expiry = collections.deque(calls), min(later, default=math.inf)
 
 
-def _settle(call: Call, data: Any, meta: Any, try_to_send: TryToSend) -> Future[None] | None:
+def _settle(call: Call, data: Any, meta: Any, try_to_send: TryToSend) -> bool:
+    """False if the call has to wait longer."""
     assert call.future is not None
     try:
-        change = None if call.future.cancelled() else try_to_send(call, data, meta)
+        is_settled = call.future.cancelled() or try_to_send(call, data, meta)
     except Exception as error:
         call.deliver(error.with_traceback(None))
-        return None
+        return True
     if call.future.cancelled():  # Perhaps while it was being sent.
         call.give_up()
-    return change
+    return is_settled

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import operator
 import os
+import queue
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from framelane.errors import LimitExceeded, Timeout
 from framelane.lane import garbage
 from framelane.lane.address import parse_socket_address
 from framelane.lane.frame import Frame
-from framelane.lane.internal import check_timeout, encode_meta, reset_timestamp
+from framelane.lane.internal import check_timeout, encode_meta, encoded_meta_of, reset_timestamp
 from framelane.serving.client.backlog import Backlog
 from framelane.serving.client.connection import ServerConnection
 from framelane.serving.client.pending_calls import Call
@@ -64,7 +65,7 @@ class Client:
             raise ValueError(f"spin_us must be 0 or more, not {spin_us}")
         seconds = check_timeout(connect_timeout, "connect_timeout")
         state = self._state = ClientState(self._address, spin_us, reconnect=reconnect)
-        self._backlog = Backlog()
+        self._backlog = Backlog(state)
         weakref.finalize(self, state.close_unattended).atexit = False
         try:
             state.open()
@@ -130,8 +131,13 @@ class Client:
             backlog.wait_until_empty(_PATIENCE_S)
         if not backlog and (connection := self._send_if_connected(call, data, meta)):
             connection.calls.summon_receiver(call.deadline)
-        else:
-            backlog.add(call, *_kept(data, meta), self._send_later)
+            return future
+        add = functools.partial(backlog.add, call, *_kept(data, meta), self._send_later)
+        try:
+            state.control.call(add)
+        except BaseException:  # After Ctrl-C it is added all the same.
+            future.cancel()
+            raise
         return future
 
     def map(self, values: Iterable[Any], *, timeout: float | None = None) -> Iterator[Any]:
@@ -165,17 +171,16 @@ class Client:
         import asyncio
 
         call, future = self._new_future_call(timeout, copy)
-        sent = self._try_to_send(call, data, meta)
-        if isinstance(sent, Future):  # Other tasks may reuse the arguments while this one waits.
-            data, meta = _kept(data, meta)
-        while isinstance(sent, Future):
-            change = asyncio.wrap_future(sent)
-            try:
-                await asyncio.wait([change], timeout=call.time_left())
-            finally:
-                change.cancel()  # Or it would be woken on a loop that has closed.
-            sent = self._try_to_send(call, data, meta)
-        sent.calls.summon_receiver(call.deadline)
+        if (connection := self._try_to_send(call, data, meta)) is None:
+            data, meta = _kept(data, meta)  # Other tasks may reuse them while this one waits.
+        while connection is None:
+            loop, changed = asyncio.get_running_loop(), asyncio.Event()
+            with self._state.on_change(functools.partial(_call_soon, loop, changed.set)):
+                if (connection := self._try_to_send(call, data, meta)) is None:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(call.time_left()):
+                            await changed.wait()
+        connection.calls.summon_receiver(call.deadline)
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
@@ -217,37 +222,41 @@ class Client:
             future.set_running_or_notify_cancel()
 
     def _send(self, call: Call, data: Any, meta: Any) -> ServerConnection:
-        while isinstance(sent := self._try_to_send(call, data, meta), Future):
-            self._wait_for_change(sent, call)
-        return sent
+        connection = self._try_to_send(call, data, meta)
+        while connection is None:
+            connection = self._send_or_wait(call, data, meta, waits_for_server=True)
+        return connection
 
     def _send_if_connected(self, call: Call, data: Any, meta: Any) -> ServerConnection | None:
-        while isinstance(sent := self._try_to_send(call, data, meta), Future):
-            if self._state.connection is None:
-                return None
-            self._wait_for_change(sent, call)
-        return sent
+        connection = self._try_to_send(call, data, meta)
+        while connection is None and self.connected:
+            connection = self._send_or_wait(call, data, meta, waits_for_server=False)
+        return connection
 
-    def _send_later(self, call: Call, data: Any, meta: Any) -> Future[None] | None:
-        if isinstance(sent := self._try_to_send(call, data, meta), Future):
-            return sent
-        sent.calls.summon_receiver(call.deadline)
+    def _send_later(self, call: Call, data: Any, meta: Any) -> bool:
+        if (connection := self._try_to_send(call, data, meta)) is not None:
+            connection.calls.summon_receiver(call.deadline)
+        return connection is not None
+
+    def _send_or_wait(
+        self, call: Call, data: Any, meta: Any, *, waits_for_server: bool
+    ) -> ServerConnection | None:
+        """None once it is worth another try."""
+        changes = queue.SimpleQueue[None]()
+        with self._state.on_change(lambda: changes.put(None)):
+            if (connection := self._try_to_send(call, data, meta)) is not None:
+                return connection
+            if (connection := self._state.connection) is not None:
+                connection.calls.summon_receiver()
+                connection.calls.stand_in_until(lambda: not changes.empty(), call)
+            if connection is not None or waits_for_server:
+                with contextlib.suppress(queue.Empty):
+                    changes.get(timeout=call.time_left())
         return None
 
-    def _wait_for_change(self, change: Future[None], call: Call) -> None:
-        if (connection := self._state.connection) is not None:
-            connection.calls.summon_receiver()
-            connection.calls.stand_in_until(change.done, call)
-        with contextlib.suppress(TimeoutError):
-            change.result(call.time_left())
-
-    def _try_to_send(self, call: Call, data: Any, meta: Any) -> ServerConnection | Future[None]:
-        """The connection that took the call, or what to wait for before trying again."""
+    def _try_to_send(self, call: Call, data: Any, meta: Any) -> ServerConnection | None:
+        """The connection that took the call, or None if it has to wait for a server or for room."""
         state = self._state
-        if (connection := state.connection) is not None and connection.send(call, data, meta):
-            return connection
-        state.raise_if_ended()  # First, since in a fork the lock below may never be free.
-        change = state.next_change()
         if (connection := state.connection) is not None and connection.send(call, data, meta):
             return connection
         state.raise_if_ended()
@@ -256,10 +265,17 @@ class Client:
                 "there is none" if connection is None else f"{MAX_IN_FLIGHT} calls are unanswered"
             )
             raise Timeout(f"could not call server {self._address} in {call.timeout:g} s: {cause}")
-        return change
+        return None
+
+
+def _call_soon(loop: Any, callback: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(callback)
 
 
 def _kept(data: Any, meta: Any) -> tuple[Any, Any]:
     """The arguments of a call that has to wait, safe from later changes to them."""
-    kept_meta = None if meta is None else msgspec.Raw(encode_meta(meta))
-    return snapshot(data), kept_meta
+    encoded = None if meta is None else encode_meta(meta)
+    if isinstance(data, Frame) and data.device == "cpu":  # It may be released meanwhile.
+        data, encoded = data.value, encoded or encoded_meta_of(data)
+    return snapshot(data), None if encoded is None else msgspec.Raw(encoded)

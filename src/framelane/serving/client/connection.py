@@ -156,9 +156,7 @@ class ServerConnection:
 
     def _review(self) -> None:
         """One of the lanes has been joined, or has broken."""
-        if not self._is_built or self.is_closed:
-            return
-        if self.is_established:
+        if not self._is_built or self.is_closed or self.is_established:
             return
         if self._replies.ending() or self._requests.is_closed:
             self.close(self._died())

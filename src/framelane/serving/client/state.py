@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-import threading
-from concurrent.futures import Future, InvalidStateError
+import queue
+from collections.abc import Callable, Iterator
 
 from framelane._native import Channel, Connector, Descriptor
 from framelane.errors import Closed, Error, PeerDied, ServerStopped, Timeout
@@ -16,32 +16,33 @@ _HANDSHAKE_GRACE_S = 0.25  # So that connect_timeout=0 finds a server that is th
 
 
 class ClientState:
-    """Changes on the control thread only."""
+    """Changes on the control thread only.
+
+    Callers wait for it with no lock, Event or Future, all of which Ctrl-C can leave locked.
+    """
 
     def __init__(self, address: Address, spin_us: float | None, *, reconnect: bool) -> None:
         self.address = address
         self.connection: ServerConnection | None = None  # The one that takes calls.
         self.ending: Exception | None = None  # Raised `afresh` from then on.
-        self._control = get_control_thread()
+        self.control = get_control_thread()
         self._connector: Connector | None = None
-        self._settled = threading.Event()  # Set once there has been a server, or an end.
+        self._settled = queue.SimpleQueue[None]()  # Gets an item with the first server, or the end.
         self._spin_us = spin_us
         self._reconnect = reconnect
         self._newest: ServerConnection | None = None
         self._connections: set[ServerConnection] = set()  # Older ones stay until their last reply.
-        self._change: Future[None] | None = None
-        self._changing = threading.Lock()
+        self._waiters: dict[object, Callable[[], object]] = {}
 
     def open(self) -> None:
-        self._control.call(self._open)
+        self.control.call(self._open)
 
     def wait_for_server(self, seconds: float) -> None:
-        connector, settled = self._connector, self._settled
-        is_late = not settled.wait(None if seconds == math.inf else seconds)
+        connector = self._connector
         if (
-            is_late
+            not self._settles_within(seconds)
             and connector
-            and (connector.finds_nobody or not settled.wait(_HANDSHAKE_GRACE_S))
+            and (connector.finds_nobody or not self._settles_within(_HANDSHAKE_GRACE_S))
         ):
             cause = connector.explain_wait()
             raise Timeout(f"could not reach server {self.address} within {seconds:g} s: {cause}")
@@ -52,25 +53,25 @@ class ClientState:
             raise wire.afresh(ending)
 
     def close(self) -> None:
-        if not self._control.inherited:
-            self._control.call(self._close)
+        if not self.control.inherited:
+            self.control.call(self._close)
 
     def close_unattended(self) -> None:
-        if self in self._control.endpoints:
-            self._control.finalize(self._close)
+        if self in self.control.endpoints:
+            self.control.finalize(self._close)
 
-    def next_change(self) -> Future[None]:
-        """Done when a call that could not be sent is worth trying again."""
-        with self._changing:
-            if self._change is None or self._change.done():
-                change: Future[None] = Future()
-                change.set_running_or_notify_cancel()  # It is shared, so none may cancel it.
-                self._change = change
-            return self._change
+    @contextlib.contextmanager
+    def on_change(self, wake: Callable[[], object]) -> Iterator[None]:
+        """Some thread calls `wake` at the first change after which sending is worth another try."""
+        key = object()
+        try:
+            self._waiters[key] = wake
+            yield
+        finally:
+            self._waiters.pop(key, None)
 
     def abandon(self) -> None:
-        self._change = None
-        self._settled = threading.Event()  # Another thread may have held its lock at the fork.
+        self._waiters.clear()
         self._end(
             Closed(
                 f"the client of server {self.address} belongs to the process that this one forked "
@@ -78,8 +79,15 @@ class ClientState:
             )
         )
 
+    def _settles_within(self, seconds: float) -> bool:
+        try:
+            self._settled.get(timeout=None if seconds == math.inf else seconds)
+        except queue.Empty:
+            return False
+        return True
+
     def _open(self) -> None:
-        self._control.endpoints.add(self)
+        self.control.endpoints.add(self)
         greeting = wire.encode(wire.Connect())
         self._connector = Connector.open(
             self.address, greeting, self._post_answer, self._post_failure
@@ -87,25 +95,29 @@ class ClientState:
         self._connector.start()
 
     def _post_answer(self, channel: Channel, answer: object, files: list[Descriptor]) -> None:
-        self._control.post(lambda: self._take_answer(channel, answer, files))
+        self.control.post(lambda: self._take_answer(channel, answer, files))
 
     def _post_failure(self, error: Exception) -> None:
-        self._control.post(lambda: self._fail(error))
+        self.control.post(lambda: self._fail(error))
 
     def _announce(self) -> None:
-        if (change := self._change) is not None:
-            with contextlib.suppress(InvalidStateError):  # Another thread was first.
-                change.set_result(None)
-            with self._changing:
-                if self._change is change:
-                    self._change = None
+        """From any thread."""
+        if self._waiters:
+            for key, wake in self._waiters.copy().items():
+                wake()
+                self._waiters.pop(key, None)
+
+    def _note_change(self) -> None:
+        if (self.connection is not None or self.ending is not None) and self._settled.empty():
+            self._settled.put(None)
+        self._announce()
 
     def _take_answer(self, channel: Channel, answer: object, files: list[Descriptor]) -> None:
         if self.ending is not None:
             return channel.close()
         try:
             self._newest = ServerConnection(
-                self._control,
+                self.control,
                 self.address,
                 channel,
                 wire.decode(answer),
@@ -135,25 +147,21 @@ class ClientState:
                 self._connector.start()
             else:
                 self.ending = connection.ending
-        if self.connection is not None or self.ending is not None:
-            self._settled.set()
-        self._announce()
+        self._note_change()
 
     def _fail(self, error: Exception) -> None:
         self.ending = self.ending or type(error)(f"server {self.address}: {error}")
-        self._settled.set()
-        self._announce()
+        self._note_change()
 
     def _close(self) -> None:
         self._end(Closed(f"the client of server {self.address} is closed"))
 
     def _end(self, ending: Closed) -> None:
         self.ending = ending
-        self._control.endpoints.discard(self)
+        self.control.endpoints.discard(self)
         if self._connector is not None:
             self._connector.close()
         self.connection = self._newest = self._connector = None
         for connection in list(self._connections):
             connection.close(ending)
-        self._announce()
-        self._settled.set()
+        self._note_change()
