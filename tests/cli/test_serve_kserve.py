@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.commands import run
 from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
@@ -79,8 +80,7 @@ class Served:
         return answer(self.send(*arguments))
 
     def stats(self):
-        listing = subprocess.check_output([*FRAMELANE, "ls", "--json"], timeout=DEADLINE_S)
-        return json.loads(listing)["servers"][0]
+        return eventually(fl.servers)[0]  # A busy server may miss one inquiry.
 
     def stop(self):
         self.process.terminate()
@@ -269,16 +269,16 @@ def test_bad_requests_get_the_protocols_errors(serve):
 
 @slow
 def test_requests_that_were_given_up_never_run(serve):
-    served = serve("mine:gated", "--max-queue", "9")  # With a limit, `queued` is always current.
+    served = serve("mine:gated")
     running = served.send(INFER, body([0]))
     eventually(begun)
     assert code_of(served.stub.ModelInfer, message(1), timeout=0.5) == "DEADLINE_EXCEEDED"
     assert served.ask(INFER, body([2], parameters={"timeout": 1000}))[0] == 504
     hung_up, cancelled = served.send(INFER, body([3])), served.stub.ModelInfer.future(message(4))
-    eventually(lambda: served.stats()["queued"] == 2)
+    eventually(lambda: served.stats().queued == 2)
     hung_up.close()
     cancelled.cancel()
-    eventually(lambda: served.stats()["queued"] == 0)
+    eventually(lambda: served.stats().queued == 0)
     Path("open").touch()
     assert answer(running)[0] == served.ask(INFER, body([5]))[0] == 200
     assert begun() == ["0", "5"]
@@ -291,12 +291,12 @@ def test_a_full_queue_refuses_the_greedy_host_first(serve):
     greedy = [served.send(INFER, body([0]))]
     eventually(begun)
     greedy += [served.send(INFER, body([1])) for _ in range(3)]
-    eventually(lambda: served.stats()["queued"] == 3)
+    eventually(lambda: served.stats().queued == 3)
     assert code_of(served.stub.ModelInfer, message(1)) == "RESOURCE_EXHAUSTED"
     modest = served.send(INFER, body([2]), source="127.0.0.2")
-    eventually(lambda: served.stats()["refused"] == 2)
-    table = subprocess.check_output([*FRAMELANE, "ls"], text=True, timeout=DEADLINE_S)
-    assert ("REFUSED" in table, "EXPIRED" in table) == (True, False)
+    eventually(lambda: served.stats().refused == 2)
+    table = eventually(lambda: "REFUSED" in (text := run("ls").stdout) and text, DEADLINE_S)
+    assert "EXPIRED" not in table
     Path("open").touch()
     assert answer(modest)[0] == 200
     assert sorted(answer(connection)[0] for connection in greedy) == [200, 200, 200, 429]
@@ -305,16 +305,16 @@ def test_a_full_queue_refuses_the_greedy_host_first(serve):
 
 @slow
 def test_it_is_not_ready_with_no_process_or_while_it_drains(serve):
-    served = serve("mine:gated", "--processes", "1", "--max-queue", "9")
+    served = serve("mine:gated", "--processes", "1")
     Path("unloadable").touch()
-    os.kill(served.stats()["processes"][0], signal.SIGKILL)
+    os.kill(served.stats().processes[0], signal.SIGKILL)
     eventually(lambda: served.ask("/v2/health/ready")[0] == 503)
     Path("unloadable").unlink()
-    eventually(lambda: served.ask("/v2/health/ready")[0] == 200)
+    eventually(lambda: served.ask("/v2/health/ready")[0] == 200, DEADLINE_S)
     running = served.send(INFER, body([0]))
     eventually(begun)
     queued = served.stub.ModelInfer.future(message(1))
-    eventually(lambda: served.stats()["queued"] == 1)
+    eventually(lambda: served.stats().queued == 1)
     served.process.terminate()
     eventually(lambda: not served.stub.ServerReady(service_pb2.ServerReadyRequest()).ready)
     assert (served.ask("/v2/health/live")[0], served.ask(INFER, body([2]))[0]) == (200, 503)

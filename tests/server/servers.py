@@ -5,6 +5,7 @@ import signal
 import threading
 
 import numpy as np
+import pytest
 from support.processes import eventually
 
 import framelane as fl
@@ -45,6 +46,27 @@ def assert_doubles(client, value=21):
 
 def firsts_of(futures):
     return [int(future.result(PATIENCE_S).flat[0]) for future in futures]
+
+
+@contextlib.contextmanager
+def interrupted_once_blocked():
+    """Expects the Ctrl-C that comes when two ticks of a timer find the block at the same place.
+
+    For a child, since pytest's own timeout needs SIGALRM.
+    """
+    places = [None]
+
+    def tick(_, frame):
+        places.append((frame.f_code, frame.f_lasti))
+        if places[-1] == places[-2]:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)  # Or a late tick may be followed at once.
+
+    signal.signal(signal.SIGALRM, tick)
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        yield
 
 
 def _stats(server):

@@ -3,20 +3,19 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import os
-import signal
 import threading
 import time
 
 import numpy as np
 import pytest
-from servers import PATIENCE_S
+from servers import PATIENCE_S, interrupted_once_blocked
 from support.processes import eventually
 
 import framelane as fl
 from framelane.serving.control_thread import ControlThread
 from framelane.serving.server.connection import ClientConnection
 from framelane.serving.server.scheduler import Scheduler
+from framelane.serving.server.worker import Worker
 
 
 class Gate:
@@ -64,12 +63,22 @@ def test_expired_and_cancelled_calls_never_start(max_batch):
         with pytest.raises(fl.Timeout):
             client.call("late", timeout=0.02)
         assert isinstance(expiring.exception(PATIENCE_S), fl.Timeout)
-        time.sleep(0.01)  # The server rounds a deadline up.
+        time.sleep(0.021)  # The server counts the timeout from the sending, and rounds it up.
         gate.opened.set()
         assert kept.result() == "kept"
         stats = server.stats()
         assert (stats.expired, stats.cancelled, stats.calls, stats.queued) == (2, 2, 2, 0)
         assert gate.seen == (["hold", "kept"] if max_batch is None else [["hold"], ["kept"]])
+
+
+def test_only_calls_that_are_still_wanted_count_as_queued_behind_a_busy_worker():
+    with held() as (_, server, client):
+        futures = [client.submit("call") for _ in range(5)]
+        assert server.stats().queued == 5
+        assert all(future.cancel() for future in futures[2:])
+        assert (server.stats().queued, server.stats().cancelled) == (2, 3)
+        client.submit("expiring", timeout=0.01).exception(PATIENCE_S)
+        eventually(lambda: [stats.queued for stats in fl.servers()] == [2])
 
 
 def test_a_call_that_was_slow_to_copy_never_starts_after_its_timeout():
@@ -86,17 +95,17 @@ def test_a_call_that_was_slow_to_copy_never_starts_after_its_timeout():
         assert len(gate.seen) == 2
 
 
-def test_an_interrupted_call_never_starts(request):
-    # A background job starts with SIGINT ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def interrupt_a_queued_call(parent):
     with held() as (gate, server, client):
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted_once_blocked():
             client.call("interrupted")
         gate.opened.set()
         assert client.call("next", timeout=PATIENCE_S) == "next"
         assert (gate.seen, server.stats().cancelled) == (["hold", "next"], 1)
+
+
+def test_an_interrupted_call_never_starts(spawn):
+    spawn(interrupt_a_queued_call).result()
 
 
 def test_calls_beyond_max_queue_fail_while_the_worker_is_busy():
@@ -136,6 +145,19 @@ def test_a_worker_that_has_replied_counts_as_free(monkeypatch, divisor):
         assert (server.stats().calls, server.stats().refused) == (5, 0)
 
 
+def test_a_worker_that_has_yet_to_ask_for_work_counts_as_free(monkeypatch):
+    def start_late(worker, run=Worker.run):
+        eventually(lambda: is_sent)
+        run(worker)
+
+    is_sent = False
+    monkeypatch.setattr(Worker, "run", start_late)
+    with fl.Server("m", abs, max_queue=0) as server, fl.Client("m") as client:
+        future = client.submit(-1)
+        refused, is_sent = server.stats().refused, True
+        assert (refused, future.result(PATIENCE_S)) == (0, 1)
+
+
 def test_the_queues_thread_ends_though_a_worker_comes_after_the_stop():
     scheduler = Scheduler(None, None, 1)
     guard = threading.Thread(target=scheduler.guard_queue, daemon=True)
@@ -161,15 +183,17 @@ def test_a_greedy_client_starves_no_other(max_queue):
 
 
 def test_a_call_that_could_not_finish_in_time_makes_way():
-    seen = []
+    seen, all_sent = [], threading.Event()
 
     def work(name):
         seen.append(name)
+        all_sent.wait(PATIENCE_S)
         time.sleep(0.3)
 
     with fl.Server("m", work), fl.Client("m") as client:
         futures = [client.submit("first"), client.submit("second")]
         futures += [client.submit("hopeless", timeout=0.8), client.submit("patient")]
+        all_sent.set()
         concurrent.futures.wait(futures, PATIENCE_S)
     assert seen == ["first", "second", "patient"]
 

@@ -66,7 +66,7 @@ def from_bytes(tensor: Tensor, data: bytes | memoryview) -> Array:
 
 
 def from_elements(tensor: Tensor, elements: list[Any]) -> Array:
-    """They are flat, or nested as the shape is. None is rounded or wrapped to an integer type."""
+    """They are flat, or nested as the shape is. Integers must fit their type exactly."""
     dtype = _DTYPES[tensor.datatype]
     for length in tensor.shape[1:]:
         if elements and all(type(row) is list and len(row) == length for row in elements):

@@ -108,10 +108,6 @@ class ClientConnection:
         control.watch(channel.fileno(), self._hear)
 
     @property
-    def unread(self) -> int:
-        return min(self.requests.stats().unread, MAX_IN_FLIGHT)
-
-    @property
     def pool_bytes(self) -> int:
         return self._replies.stats().pool_bytes
 

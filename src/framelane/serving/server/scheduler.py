@@ -34,8 +34,9 @@ class Scheduler:
         self._turn = threading.Lock()
         self._nobody_reads = threading.Event()  # Only with `max_queue`.
         self._idle: set[object] = set()
-        # Workers that send replies. A client may call again before they are back, so they are free.
-        self.answering: set[object] = set()
+        # Workers that are starting, or sending replies. They count as free, since a client may call
+        # before they get here.
+        self.on_their_way: set[object] = set()
         self._returning = collections.deque[tuple[Sender, int]](maxlen=min(self._limit, 1024))
         # In the order in which they are next served. No queue is empty.
         self._queues: dict[Sender, list[Request]] = {}
@@ -67,7 +68,7 @@ class Scheduler:
         self._idle.add(worker)
         with self._turn:
             self._idle.discard(worker)
-            self.answering.discard(worker)
+            self.on_their_way.discard(worker)
             if self.max_queue is not None and not self.is_stopping:
                 self._nobody_reads.clear()
             self._collect(0 if self._queues or self._late or self._given_back else None)
@@ -117,18 +118,22 @@ class Scheduler:
         """A client has gone, so its requests need not run."""
         self._has_departure = True
 
+    def catch_up(self) -> None:
+        """Read the requests that came while every worker was busy, unless one is reading."""
+        if self._turn.acquire(blocking=False):
+            try:
+                if not self.is_stopping:
+                    self._collect(0)
+                    if self.max_queue is not None:
+                        self._refuse_excess(self.max_queue)
+            finally:
+                self._turn.release()
+
     def guard_queue(self) -> None:
-        """A thread's work, for `max_queue`: it reads requests while every worker is busy."""
-        assert self.max_queue is not None
-        self._nobody_reads.set()
+        """A thread's work, so that calls beyond `max_queue` are refused at once."""
         while self._nobody_reads.wait() and not self.is_stopping:
             time.sleep(_GUARD_EVERY_S)
-            if self._turn.acquire(blocking=False):
-                try:
-                    self._collect(0)
-                    self._refuse_excess(self.max_queue)
-                finally:
-                    self._turn.release()
+            self.catch_up()
 
     def stop(self) -> None:
         """Answers every request that no worker has taken."""
@@ -197,7 +202,7 @@ class Scheduler:
 
     def _refuse_excess(self, max_queue: int) -> None:
         """The client with the most calls waiting loses its newest, so that it starves no other."""
-        free = len(self.answering | self._idle)
+        free = len(self.on_their_way | self._idle)
         for _ in range(self.queued - max_queue - free * self._limit):
             if self._late:
                 request = self._late.pop()

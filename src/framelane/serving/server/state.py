@@ -100,6 +100,7 @@ class ServerState:
         self._shut()
 
     def stats(self) -> ServerStats:
+        self.control.call(self._scheduler.catch_up)
         tallies = self._tallies
         sizes = sum((t.batch_sizes.copy() for t in tallies), collections.Counter[int]())
         clients = list(self._clients)
@@ -113,7 +114,7 @@ class ServerState:
             failures=sum(t.failures for t in tallies),
             bytes_received=sum(t.bytes_received for t in tallies),
             pool_bytes=sum(client.pool_bytes for client in clients),
-            queued=self._scheduler.queued + sum(client.unread for client in clients),
+            queued=self._scheduler.queued,
             batch_sizes=dict(sorted(sizes.items())),
             queue_s=sum(t.queue_ns for t in tallies) / 1e9,
             copy_s=sum(t.copy_ns for t in tallies) / 1e9,
@@ -150,10 +151,11 @@ class ServerState:
         except BaseException as error:
             started.put(error)
             return
+        worker = Worker(task, self._scheduler, backend, tally, overlaps=is_alone)
         self.control.call(lambda: self._count_workers(+1))
         started.put(None)
         try:
-            Worker(task, self._scheduler, backend, tally, overlaps=is_alone).run()
+            worker.run()
         except BaseException as error:
             log.error("server %s stops: %s", self.address, str(error))
             self.failure = self.failure or error

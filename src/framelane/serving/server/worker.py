@@ -78,6 +78,7 @@ class Worker:
         self._unanswered: _Launched | None = None
         self._would_overlap_pay = False
         self._computed_ns = 0
+        scheduler.on_their_way.add(self)
 
     def run(self) -> None:
         """Returns when the server stops. Raises when the device is lost."""
@@ -97,7 +98,7 @@ class Worker:
         if batch:
             self._ahead = [], None
         if (process := self._task.process) is not None and not process.is_usable():
-            self._scheduler.answering.discard(self)
+            self._scheduler.on_their_way.discard(self)
             process.wait_until_usable()
         batch = batch or self._scheduler.next_batch(self, self._backend.anticipate)
         if batch:
@@ -120,7 +121,7 @@ class Worker:
                 return
             if self._unanswered is not None:
                 self._answer_last()
-                self._scheduler.answering.discard(self)
+                self._scheduler.on_their_way.discard(self)
             if may_overlap and self._finds_next_in_time(launched):
                 self._unanswered = launched
             else:
@@ -142,7 +143,7 @@ class Worker:
     def _launch(self, batch: list[Request], inputs: Pending[list[Any]] | None) -> _Launched | None:
         """None if it has been answered already."""
         task, backend, clock = self._task, self._backend, time.monotonic_ns
-        self._scheduler.answering.discard(self)
+        self._scheduler.on_their_way.discard(self)
         began = clock()
         arrays = (inputs or backend.stage(batch, self._batches))()
         if backend.copies_asynchronously and not self._ahead[0] and self._unanswered is None:
@@ -209,7 +210,7 @@ class Worker:
     def _send(
         self, batch: list[Request], replies: list[Any], began: int, called: int, computed: int
     ) -> None:
-        self._scheduler.answering.add(self)
+        self._scheduler.on_their_way.add(self)
         for row, request in enumerate(batch):
             try:
                 request.client.reply(request.tag, replies[row])
@@ -279,6 +280,6 @@ class Worker:
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self._tally.failures += 1
-        self._scheduler.answering.add(self)
+        self._scheduler.on_their_way.add(self)
         failure = error.failure if isinstance(error, FailedElsewhere) else error
         request.client.fail(request.tag, failure)
