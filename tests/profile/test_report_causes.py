@@ -163,6 +163,10 @@ def test_a_busy_reader_that_drops_a_minority_of_frames():
             f"main detect Client.call@{FRAMELANE}/client.py _receive@{FRAMELANE}/calls.py",
             "in detect (pipeline.py:7), blocked in Client.call (client.py:7)",
         ),
+        (
+            "main train __next__@/src/framelane/torch/loader.py _get@/src/framelane/torch/pool.py",
+            "in train (pipeline.py:7), blocked in __next__ (loader.py:7)",
+        ),
         (f"main run@{LIBRARY}/asyncio/runners.py select@{LIBRARY}/selectors.py", "spent awaiting"),
         (f"main run@{LIBRARY}/asyncio/runners.py nap", "in nap (pipeline.py:7), blocked"),
         (
@@ -170,7 +174,7 @@ def test_a_busy_reader_that_drops_a_minority_of_frames():
             "in nap (app.py:7), blocked",
         ),
     ],
-    ids=["library", "client", "await", "blocking-coroutine", "installed-program"],
+    ids=["library", "client", "loader", "await", "blocking-coroutine", "installed-program"],
 )
 def test_time_in_a_library_is_named_by_the_programs_own_function(stack, ending):
     reader = chunk(2, taken=taken_at(*range(0, 1000, 25)), **samples(2, {stack: (0, 100)}))

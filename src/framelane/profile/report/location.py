@@ -8,7 +8,7 @@ from framelane.profile.report.stacks import Call
 from framelane.profile.report.words import function_name, percent
 
 # Stored profiles name the files of every release.
-_PACKAGES = "lane|link|memory|server|serving|media|sources|recording|viewer|bridge"
+_PACKAGES = "lane|link|memory|server|serving|media|sources|recording|viewer|bridge|torch"
 _FRAMELANE = re.compile(f"/framelane/({_PACKAGES})/")
 _LIBRARY = re.compile(rf"^<frozen |/lib(64)?/python3[\d.t]*/|-packages/|{_FRAMELANE.pattern}")
 
