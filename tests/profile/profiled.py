@@ -5,11 +5,11 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 
+from support.commands import command
 from support.processes import DEADLINE_S
 
 from framelane.profile.report import load
@@ -54,7 +54,7 @@ def samplers():
 def profiler(*arguments, **options):
     """`framelane profile` in a session of its own, all of which is killed when the block ends."""
     with subprocess.Popen(
-        [sys.executable, "-m", "framelane", "profile", *map(str, arguments)],
+        command("profile", *arguments),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

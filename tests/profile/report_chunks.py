@@ -1,7 +1,6 @@
 """Profiles whose every time is chosen, so that a report's figures can be checked exactly."""
 
-import subprocess
-import sys
+from support.commands import run
 
 from framelane._output import OutputFile
 from framelane.profile.records import Batch, Chunk, Function, Published, StackCount, Taken
@@ -87,5 +86,4 @@ def rows(title, *chunks):
 
 
 def report(*arguments):
-    command = [sys.executable, "-m", "framelane", "report", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return run("report", *arguments)

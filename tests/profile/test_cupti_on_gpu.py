@@ -5,16 +5,15 @@ import ctypes
 import functools
 import os
 import resource
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from profiled import chunks_of
 
 import framelane as fl
-from framelane.profile import report
 from framelane.profile.cupti.buffer import UNNAMED
 
 pytestmark = pytest.mark.gpu
@@ -71,12 +70,6 @@ class Kernels:
         while time.monotonic() < end:
             launch()
             self.stream.synchronize()
-
-
-def chunks_of(profile):
-    with tempfile.TemporaryDirectory() as folder:
-        profile.save(f"{folder}/trace.json")
-        return report.load(f"{folder}/trace.json")
 
 
 def profiled(work, interval_us=None):

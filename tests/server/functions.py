@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from framelane._native import is_tracing
+
 
 def act(order):
     """Does what a dict says, and returns it with this process's pid."""
@@ -40,14 +42,18 @@ def slowly_double(x):
 def build_unless_broken():
     """Notes each try, and fails while the file "broken" is in the lane folder."""
     folder = Path(os.environ["FRAMELANE_DIR"])
+    is_broken = (folder / "broken").exists()  # First, since a test removes it on seeing the note.
     with open(folder / "tries", "a") as tries:
         print(time.monotonic(), file=tries)
-    if (folder / "broken").exists():
+    if is_broken:
         raise FileNotFoundError("no weights")
     return act
 
 
 def spin(seconds):
+    """Returns this process's pid, if it is being profiled."""
+    pid = os.getpid() if is_tracing() else None
     end = time.thread_time() + seconds
     while time.thread_time() < end:
         pass
+    return pid

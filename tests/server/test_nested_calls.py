@@ -110,6 +110,7 @@ def test_an_lstm_and_modules_that_take_a_dict_or_keywords(torch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # It downloads the model, once.
 def test_a_hugging_face_classifier_needs_no_wrapper(torch):
     transformers = pytest.importorskip("transformers", reason="needs transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -13,9 +13,9 @@ import functions
 import numpy as np
 import pytest
 from servers import PATIENCE_S, Served
-from support.commands import run
+from support.commands import running
 from support.peers import in_thread
-from support.processes import eventually
+from support.processes import DEADLINE_S, eventually
 from support.resources import descriptors, mapped_bytes
 
 import framelane as fl
@@ -44,7 +44,8 @@ def test_one_clients_calls_go_to_whichever_process_is_free(tmp_path):
         assert {client.call({}, timeout=PATIENCE_S)["pid"] for _ in range(10)} == {free}
         (tmp_path / "go").touch()
         assert held.result(PATIENCE_S)["pid"] == busy
-        assert (server.stats().calls, fl.servers()[0].processes) == (11, server.stats().processes)
+        (listed,) = eventually(fl.servers)
+        assert (listed.calls, listed.processes) == (11, server.stats().processes)
     assert not is_running(busy)
     assert not is_running(free)
 
@@ -136,11 +137,11 @@ def test_no_process_outlives_a_killed_server(spawn, tmp_path):
 
 def test_closing_lets_running_calls_finish(tmp_path):
     with fl.Server("m", functions.act, processes=1) as server, fl.Client("m") as client:
-        (running, pid), queued = begin(client, tmp_path, "a"), client.submit({})
+        (held, pid), queued = begin(client, tmp_path, "a"), client.submit({})
         closing = in_thread(server.close)
         assert isinstance(queued.exception(PATIENCE_S), fl.ServerStopped)
         (tmp_path / "go").touch()
-        assert running.result(PATIENCE_S)["pid"] == pid
+        assert held.result(PATIENCE_S)["pid"] == pid
         closing.result(PATIENCE_S)
         assert not is_running(pid)
 
@@ -199,14 +200,15 @@ def test_a_closed_server_keeps_no_descriptor():
 @pytest.mark.slow
 def test_a_profile_of_the_server_has_its_processes(tmp_path):
     with fl.Server("m", functions.spin, processes=2) as server, fl.Client("m") as client:
-        profiling = in_thread(
-            run, "profile", "--lane", "m", "--seconds", 2, "-o", tmp_path / "p.json"
-        )
-        while not profiling.done():
-            list(client.map([0.01] * 8))
-        assert profiling.result().returncode == 0, profiling.result().stderr
+        with running("profile", "--lane", "m", "-o", tmp_path / "p.json") as profiler:
+            pids = set(server.stats().processes)
+            eventually(lambda: set(client.map([0.05] * 8)) == pids, DEADLINE_S)
+            list(client.map([0.05] * 20))
+            profiler.terminate()
+            errors = profiler.communicate(timeout=DEADLINE_S)[1]
+        assert profiler.returncode == 0, errors
         text = (tmp_path / "p.json").read_text()
-        assert all(str(pid) in text for pid in server.stats().processes)
+        assert all(str(pid) in text for pid in pids)
     assert ("cannot show the stacks" if _native.IS_FREE_THREADED else '"spin') in text
 
 

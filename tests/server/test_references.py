@@ -2,12 +2,20 @@
 
 import asyncio
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import FAIL, PATIENCE_S, Served, assert_doubles, echo, firsts_of, number
+from servers import (
+    FAIL,
+    PATIENCE_S,
+    Served,
+    assert_doubles,
+    echo,
+    firsts_of,
+    interrupted_once_blocked,
+    number,
+)
 from support.arrays import assert_same, pattern
 from support.processes import eventually, wait_to_be_killed
 from support.resources import descriptors
@@ -82,14 +90,12 @@ def test_an_acall_that_waits_for_a_server_has_copied_its_arguments(spawn):
 
 
 def give_up_and_refill(parent):
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
     with fl.Client("model") as client, fl.Memory.create(32) as memory:
         array, futures = memory.array(4, "int64"), []
         for value, call in enumerate([client.call, client.call_frame]):
             with pytest.raises(fl.Timeout):
                 call(array, timeout=0.02)
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            with pytest.raises(KeyboardInterrupt):
+            with interrupted_once_blocked():
                 call(array)
             array[...] = value + 1
             futures.append(client.submit(array))

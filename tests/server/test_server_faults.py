@@ -86,7 +86,8 @@ def test_reconnect_resumes_with_each_new_server_and_shares_memory_again(spawn):
             assert firsts_of([waiting]) == [2 * value]
             assert server.seen() == [[value]]
             os.kill(server.pid, ending)
-            eventually(lambda: client._state.connection is None)
+            eventually(lambda: not client.connected)
+            server.child.kill()  # Until it is gone, it may hold the name.
 
 
 def test_calls_to_a_hung_function_time_out_and_late_replies_answer_nothing(spawn):
