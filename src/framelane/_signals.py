@@ -1,11 +1,13 @@
-"""What a request to stop means when it comes more than once."""
+"""Requests to stop, which may come more than once, and at any instruction."""
 
 import signal
+import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 _ECHO_S = 1.0
+_Result = TypeVar("_Result")
 
 
 class StopHandler:
@@ -27,3 +29,17 @@ class StopHandler:
         elif time.monotonic() - self.stopped_at > _ECHO_S:
             signal.signal(number, self.insist.get(number) or signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def call_locked(
+    lock: "threading.RLock", function: Callable[..., _Result], *arguments: object
+) -> _Result:
+    """For the main thread. Since Python 3.14, Ctrl-C at the start of `with lock` leaves it held."""
+    try:
+        lock.acquire()
+        return function(*arguments)
+    finally:
+        try:  # noqa: SIM105  # Ctrl-C could strike within suppress().
+            lock.release()
+        except RuntimeError:  # It was not acquired. A plain Lock could not tell.
+            pass

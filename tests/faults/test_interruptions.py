@@ -1,13 +1,18 @@
 """Ctrl-C, and close() from another thread, end any wait and lose nothing."""
 
 import asyncio
+import contextlib
 import os
+import random
 import signal
 import statistics
+import threading
 import time
 
 import pytest
 from support.peers import SHAPE, checked_seq, image, in_thread, is_blocked, write_next
+from support.processes import DEADLINE_S, eventually
+from support.regions import BackingFile
 from support.resources import descriptors
 
 import framelane as fl
@@ -28,7 +33,8 @@ WRITER_WAITS = {
 }
 
 
-def press_ctrl_c():
+def press_ctrl_c(is_expected):
+    assert is_expected.wait(DEADLINE_S)
     time.sleep(0.04)
     pressed = time.monotonic()
     os.kill(os.getpid(), signal.SIGINT)
@@ -39,8 +45,9 @@ def assert_answers_ctrl_c(call, *args):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     delays = []
     for _ in range(3):
-        pressed = in_thread(press_ctrl_c)
-        with pytest.raises(KeyboardInterrupt):
+        pressed = in_thread(press_ctrl_c, is_expected := threading.Event())
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            is_expected.set()
             call(*args)
         delays.append(time.monotonic() - pressed.result(10))
     assert statistics.median(delays) < 0.2
@@ -61,11 +68,50 @@ def interrupt_every_wait(parent, device):
 
         open_files = len(descriptors())
         assert_answers_ctrl_c(fl.Reader, "nobody")
-        assert len(descriptors()) <= open_files
+        eventually(lambda: len(descriptors()) <= open_files)
 
 
 def test_ctrl_c_ends_every_blocking_call_and_loses_nothing(spawn, device):
     spawn(interrupt_every_wait, device).result()
+
+
+def interrupt_anywhere(step):
+    """After each interruption, another thread must be able to take a whole step."""
+
+    def interrupt(*_):
+        has_struck.set()  # Within a finalizer, the error is ignored.
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    chance = random.Random(1)
+    for _ in range(600):
+        has_struck = threading.Event()
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(10e-6, 400e-6))
+            while not has_struck.is_set():
+                step()
+        in_thread(step).result(20)
+
+
+def interrupt_an_alignment(parent, mode):
+    with fl.Writer("cam") as writer, fl.Reader("cam", mode=mode) as reader:
+        aligned = fl.align(reader, tolerance=0)
+        interrupt_anywhere(lambda: (writer.write(b"x"), next(aligned)))
+
+
+@pytest.mark.parametrize("mode", ["fifo", "latest"])
+def test_ctrl_c_at_any_instruction_leaves_an_alignment_working(spawn, mode):
+    spawn(interrupt_an_alignment, mode).result()
+
+
+def interrupt_fmvk(parent, address):
+    pixels = image(0, (2, 2, 4))
+    with fl.Writer(address) as writer, fl.Reader(address, wait=False) as reader:
+        interrupt_anywhere(lambda: (writer.write(pixels), reader.read(), reader.stats()))
+
+
+def test_ctrl_c_at_any_instruction_leaves_an_fmvk_lane_working(spawn, tmp_path):
+    spawn(interrupt_fmvk, BackingFile(tmp_path / "bar").fmvk).result()
 
 
 @pytest.mark.parametrize("wait", READER_WAITS)

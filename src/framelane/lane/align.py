@@ -7,17 +7,20 @@ Whichever thread brings the last frame that a tuple needs makes that tuple.
 import bisect
 import contextlib
 import copy
+import functools
 import math
 import operator
 import os
+import queue
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from framelane import _switch_interval
+from framelane._signals import call_locked
 from framelane.errors import Closed, EndOfStream, Timeout
 from framelane.lane.frame import Frame
 from framelane.lane.reader import Reader
@@ -89,15 +92,16 @@ class Alignment:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
+        woken = queue.SimpleQueue[None]()  # Ctrl-C can break an Event, which is written in Python.
+        wake = functools.partial(woken.put, None)
         try:
-            while True:
-                woken = threading.Event()
-                with self._matcher.asking(woken.set) as result:
-                    if result:
-                        return result
-                    woken.wait()
+            while (result := self._matcher.take_or_ask(wake)) is None:
+                woken.get()
+            return result
         except EndOfStream:
             raise StopIteration from None
+        finally:
+            self._matcher.askers.discard(wake)
 
     def __aiter__(self) -> Self:
         return self
@@ -113,14 +117,14 @@ class Alignment:
 
         await asyncio.sleep(0)  # A backlog must not starve the other tasks.
         try:
-            while True:
+            while (result := self._matcher.take_or_ask(wake)) is None:
+                await woken.wait()
                 woken.clear()
-                with self._matcher.asking(wake) as result:
-                    if result:
-                        return result
-                    await woken.wait()
+            return result
         except EndOfStream:
             raise StopAsyncIteration from None
+        finally:
+            self._matcher.askers.discard(wake)  # No lock: a garbage collection may run this.
 
     def close(self) -> None:
         """Stop reading, and drop what is buffered. The readers stay open."""
@@ -293,16 +297,16 @@ class _Matcher:
         self.followers = [_Follower(reader, tolerance, is_between=False) for reader in others]
         self.followers += [_Follower(reader, tolerance, is_between=True) for reader in between]
         self.skipped = 0
+        self.askers: set[Callable[[], None]] = set()
         self._leader = _Lane(leader)
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._leader_is_wanted = threading.Condition(self._lock)
         self._unmatched: deque[_LeaderFrame] = deque()
         self._current: Frame | None = None  # The first of them, once the followers know of it.
         self._tuples: deque[_Tuple] = deque()
         self._count = self._nbytes = 0  # Of the frames in both.
         self._leader_read_at = time.monotonic()
-        self._askers: list[Callable[[], None]] = []
         self._ending: Exception | None = None
         self._is_stopped = False
         self._threads = [
@@ -321,36 +325,34 @@ class _Matcher:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        with self._lock:
-            self._tuples.clear()
-            self._end(Closed("this alignment is closed"))
+        call_locked(self._lock, self._discard_all)
         for thread in self._threads:
             thread.join()
 
-    @contextlib.contextmanager
-    def asking(self, wake: Callable[[], None]) -> Iterator[tuple[Any, ...] | None]:
-        """Gives the next tuple or raises the ending. If it gives None, `wake` will be called."""
+    def take_or_ask(self, wake: Callable[[], None]) -> tuple[Any, ...] | None:
+        """Returns the next tuple or raises the ending. With None, `wake` has joined `askers`."""
         if os.getpid() != self._pid:
             raise Closed("this alignment belongs to the process that this one forked from")
-        try:
-            yield self._take_or_ask(wake)
-        finally:
-            with contextlib.suppress(ValueError):  # No lock: a garbage collection may run this.
-                self._askers.remove(wake)
+        return call_locked(self._lock, self._take_or_ask, wake)
 
     def _take_or_ask(self, wake: Callable[[], None]) -> tuple[Any, ...] | None:
-        with self._lock:
-            self._leader_is_wanted.notify()
-            if self._tuples:
-                items, frames, nbytes = self._tuples.popleft()
-                self._count -= frames
-                self._nbytes -= nbytes
-                return items
-            if self._ending:
-                # A stored error that is raised would hold the caller's frames in a cycle.
-                raise copy.copy(self._ending)
-            self._askers.append(wake)
-            return None
+        self.askers.discard(wake)
+        self._leader_is_wanted.notify()
+        if self._tuples:
+            items, frames, nbytes = self._tuples[0]
+            del self._tuples[0]  # Ctrl-C could strike after popleft(), and leave the counts wrong.
+            self._count -= frames
+            self._nbytes -= nbytes
+            return items
+        if self._ending:
+            # A stored error that is raised would hold the caller's frames in a cycle.
+            raise copy.copy(self._ending)
+        self.askers.add(wake)
+        return None
+
+    def _discard_all(self) -> None:
+        self._tuples.clear()
+        self._end(Closed("this alignment is closed"))
 
     def _drain(self, lane: _Lane) -> None:
         _switch_interval.limit(lane, _SWITCH_INTERVAL_S)
@@ -395,7 +397,7 @@ class _Matcher:
     def _wait_until_leader_is_wanted(self) -> bool:
         def is_wanted() -> bool:
             if self._leader.is_latest:  # Reading ahead would make its frames stale.
-                return bool(self._askers) and self._count == 0
+                return bool(self.askers) and self._count == 0
             return self._count < MAX_FRAMES and self._nbytes < MAX_BYTES
 
         with self._lock:
@@ -453,5 +455,5 @@ class _Matcher:
         self._wake_askers()
 
     def _wake_askers(self) -> None:
-        for wake in self._askers.copy():
+        for wake in self.askers.copy():
             wake()

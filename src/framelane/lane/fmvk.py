@@ -16,6 +16,7 @@ import numpy as np
 
 from framelane import _native
 from framelane._native import RegionFile
+from framelane._signals import call_locked
 from framelane.errors import Error, LimitExceeded, ProtocolError, Timeout
 from framelane.lane.address import Address
 from framelane.lane.frame import Draft, Frame
@@ -123,9 +124,11 @@ class FmvkDraft(Draft):
             raise self._finished()
         if self.meta is not None:
             raise ValueError('the FMVK format has no room for meta. Use an "ivshmem:" lane.')
-        with writer._fmvk.showing:
-            seq = super().publish(stream)
-            writer._fmvk.show(writer._core, self, seq)
+        return call_locked(writer._fmvk.showing, self._publish_and_show, writer, stream)
+
+    def _publish_and_show(self, writer: Any, stream: Any) -> int:
+        seq = super().publish(stream)
+        writer._fmvk.show(writer._core, self, seq)
         return seq
 
     def __exit__(self, *exc_info: object) -> None:
@@ -186,7 +189,7 @@ class FmvkInput:
     def __init__(self, address: Address, core: _native.ReaderCore) -> None:
         self._address = address
         self._core = core
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._file: RegionFile | None = None
         self._file_due = 0.0
         self._failure: Error | None = None
@@ -219,22 +222,16 @@ class FmvkInput:
         """Only a copy shows whether a frame is usable, so one is made and kept for `take`."""
         if self._core.ending() is not None:  # In a fork, the lock may be held for good.
             return True
-        with self._lock:
-            try:
-                self._refresh()
-            except Error as error:
-                self._failure = type(error)(f"lane {self._address}: {error}")
-            return self._ready is not None or self._failure is not None
+        try:
+            call_locked(self._lock, self._refresh)
+        except Error as error:
+            self._failure = type(error)(f"lane {self._address}: {error}")
+        return self._ready is not None or self._failure is not None
 
     def take(self) -> Frame | None:
         if (ending := self._core.ending() or self._failure) is not None:
             raise type(ending)(str(ending))
-        with self._lock:
-            frame, self._ready = self._ready, None
-            if frame is not None:
-                self._received += 1
-                self._dropped += frame.dropped
-            return frame
+        return call_locked(self._lock, self._take_ready)
 
     def timed_out(self, timeout: float | None) -> Timeout:
         return Timeout(f"no frame came on lane {self._address} within {timeout} s")
@@ -243,8 +240,8 @@ class FmvkInput:
         """The fields of ReaderStats that the core does not know."""
         file = None
         if self._core.ending() is None:
-            with self._lock, contextlib.suppress(Error):
-                file = self._find_file()
+            with contextlib.suppress(Error):
+                file = call_locked(self._lock, self._find_file)
         has_news = file is not None and self._is_news(copy_header(file))
         return {
             "mode": "latest",
@@ -256,6 +253,13 @@ class FmvkInput:
 
     def close(self) -> None:
         self._file = self._ready = None
+
+    def _take_ready(self) -> Frame | None:
+        frame, self._ready = self._ready, None
+        if frame is not None:
+            self._received += 1
+            self._dropped += frame.dropped
+        return frame
 
     def _find_file(self) -> RegionFile | None:
         if self._failure is not None:
@@ -311,11 +315,8 @@ class FmvkInput:
     def _copy(self, file: RegionFile, header: Header, raw: bytes) -> Frame | None:
         """None if the frame changed meanwhile. Only a second look shows an unmarked write."""
         layout = layout_for((header.height, header.width, 4), "uint8")
-        lease, shape, pixel = (
-            _native.lend_private(layout.size),
-            layout.specs[0].shape[:2],
-            np.dtype("u4"),
-        )
+        lease = _native.lend_private(layout.size)
+        shape, pixel = (header.height, header.width), np.dtype("u4")
         shared = _native.numpy_view(
             file, file.address_of(_PIXELS_AT), pixel, shape, (header.stride, 4), False
         )
