@@ -212,6 +212,18 @@ def test_a_worker_that_timed_out_goes_with_its_iterator(hang):
     eventually(lambda: children() <= before)
 
 
+def test_freeing_a_batch_in_a_worker_runs_no_python_that_could_swallow_ctrl_c():
+    def collate(samples):
+        batch, events = torch.utils.data.default_collate(samples), []
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        del batch
+        sys.setprofile(None)
+        return events
+
+    (events,) = DataLoader(Items(1, filled), num_workers=1, collate_fn=collate)
+    assert "call" not in events
+
+
 def crash(action, *args):
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -4,6 +4,7 @@ Each large piece is a frame, so that it is freed by itself. A last frame has the
 pickle and a table of all the pieces. Its `meta` says where that table begins.
 """
 
+import functools
 import pickle
 import weakref
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ _MAX_KEPT = 256
 class BatchWriter:
     def __init__(self, lane: PrivateWriter) -> None:
         self._lane = lane
-        self._drafts: dict[int, Draft] = {}  # Those under the tensors of `empty`, by address.
+        # Those under the tensors of `empty`, by address. The reference removes its own entry.
+        self._drafts: dict[int, tuple[Draft, weakref.ref[Any]]] = {}
         self._unpublished: list[Draft] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
@@ -36,8 +38,9 @@ class BatchWriter:
             return torch.empty(shape, dtype=dtype, device="cpu")
         draft = self._lane.loan(nbytes, np.uint8)
         address, view = lease_of(draft).address, draft.array[:]
-        self._drafts[address] = draft
-        weakref.finalize(view, self._drafts.pop, address, None).atexit = False
+        # A finalizer in Python would swallow Ctrl-C, and print its traceback.
+        forget = functools.partial(self._drafts.pop, address)
+        self._drafts[address] = draft, weakref.ref(view, forget)
         return pickling.over(torch.from_numpy(view), dtype, 0, shape)
 
     def prepare(self, key: Any, data: Any, *, is_batch: bool) -> None:
@@ -53,8 +56,8 @@ class BatchWriter:
             if size < pickling.LARGE:
                 small.append((end, address, size))
                 end += -(-size // _native.ALIGNMENT) * _native.ALIGNMENT
-            elif (draft := self._drafts.get(address)) is not None and draft.nbytes == size:
-                drafts.append(self._drafts.pop(address))
+            elif (entry := self._drafts.get(address)) is not None and entry[0].nbytes == size:
+                drafts.append(self._drafts.pop(address)[0])
                 in_place.append(row)
             else:
                 with self._lane.loan(size, np.uint8, protect=False) as draft:
