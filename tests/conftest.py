@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import pytest
-from support.processes import Child
+from support.processes import DEADLINE_S, Child
 
 # By default JAX takes three quarters of the GPU, which the tests' children need too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -71,6 +71,12 @@ def spawn():
     yield start
     for child in children:
         child.close()
+
+
+@pytest.fixture
+def patient_listing(monkeypatch):
+    """In this process, `fl.lanes()` does not take a slow answer for a pause."""
+    monkeypatch.setattr("framelane.lane.discovery.PATIENCE_S", DEADLINE_S)
 
 
 @pytest.fixture

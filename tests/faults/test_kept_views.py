@@ -14,10 +14,8 @@ from support.programs import Program
 import framelane as fl
 
 
-def take_views(frame):
+def take_views(frame, torch):
     """An array, a slice and a tensor, each with a way to read it."""
-    import torch
-
     if frame.device == "cpu":
         array, part = frame.array, frame.array[10:20]
     else:
@@ -39,12 +37,14 @@ class Witness:
 
 
 def keep_views_into_exit(parent):
+    import torch  # Now, so that the writer does not wait for it.
+
     with fl.Reader("cam") as reader:
         parent.send()
         views = []
         for kind in range(3):  # Each is the only thing that holds its frame.
             with reader.read(20) as frame:
-                views.append(take_views(frame)[kind])
+                views.append(take_views(frame, torch)[kind])
         for _ in range(20):
             reader.read(20)
         parent.send([np.unique(read()).tolist() for read in views])

@@ -29,9 +29,9 @@ def test_a_reconnecting_reader_waits_for_the_next_writer(spawn, device, mode, ho
         have_written(first, 3)
         end(first, how)
         queued = [reader.read(10) for _ in range(3 if mode == "fifo" else 1)]
+        eventually(lambda: not reader.stats().attached)
         with pytest.raises(fl.Timeout, match="no writer"):
             reader.read(0.2)
-        assert not reader.stats().attached
 
         read = in_thread(reader.read)
         have_written(start_writer(spawn, device), shape=(5, 7))

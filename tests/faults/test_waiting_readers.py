@@ -28,20 +28,26 @@ def write_and_close(address, count):
             write_next(writer, SHAPE)
 
 
-def read_all_there_is(reader):
+def read_all(reader, written):
+    """Until so many frames have come or were counted as dropped, and no more follow."""
+
+    def read_on():
+        with contextlib.suppress(fl.Timeout, fl.EndOfStream):
+            while True:
+                with reader.read(0.2) as frame:
+                    frames.append((checked_seq(frame), frame.dropped))
+        stats = reader.stats()
+        return stats.received + stats.dropped >= written and not stats.unread
+
     frames = []
-    with contextlib.suppress(fl.Timeout, fl.EndOfStream):
-        while True:
-            with reader.read(0.5) as frame:
-                frames.append((checked_seq(frame), frame.dropped))
+    eventually(read_on, 30)
     return frames
 
 
 def read_when_told(parent, address, **options):
     with fl.Reader(address, wait=False, **options) as reader:
         parent.send()
-        parent.receive()
-        return read_all_there_is(reader), reader.stats().dropped
+        return read_all(reader, written=parent.receive()), reader.stats().dropped
 
 
 @pytest.mark.parametrize("reconnect", [False, True])
@@ -54,7 +60,7 @@ def test_a_paused_reader_gets_the_frames_of_a_writer_that_came_and_went(
     child.pause()
     write_and_close(address, 2)
     child.resume()
-    child.send()
+    child.send(2)
     assert child.result()[0] == expected
 
 
@@ -85,7 +91,7 @@ def test_a_busy_reader_gets_the_frames_of_many_writers_in_their_order():
     with fl.Reader("cam", wait=False, reconnect=True) as reader:
         for count in [1, 2, 3] * 4:
             write_and_close("cam", count)
-        assert read_all_there_is(reader) == [(seq, 0) for seq in [1, 1, 2, 1, 2, 3] * 4]
+        assert read_all(reader, 24) == [(seq, 0) for seq in [1, 1, 2, 1, 2, 3] * 4]
 
 
 def write_for_a_reader(parent):
@@ -107,7 +113,7 @@ def test_a_reader_paused_in_its_handshake_gets_two_writers_in_their_order(spawn)
     first.result()
     write_and_close("cam", 2)
     child.resume()
-    child.send()
+    child.send(5)
     assert child.result() == ([(1, 0), (2, 0), (3, 0), (1, 0), (2, 0)], 0)
 
 
@@ -120,7 +126,7 @@ def test_frames_of_more_writers_than_can_be_kept_are_counted(spawn, address, pau
     for _ in range(60):
         write_and_close(address, 2)
     child.resume()
-    child.send()
+    child.send(120)
     frames, dropped = child.result()
     assert frames[0][0] == 1
     assert 0 < dropped == 120 - len(frames)
@@ -146,7 +152,7 @@ def test_a_reader_whose_announcement_was_deleted_counts_what_it_missed(spawn, la
         child.resume()
         writer.wait_for_readers(timeout=10)
         write_next(writer, SHAPE)
-    child.send()
+    child.send(4)
     assert child.result() == ([(4, 3)], 3)
 
 
@@ -182,7 +188,7 @@ def test_a_live_writer_comes_after_a_full_backlog_of_earlier_ones(spawn, mode):
         child.resume()
         writer.wait_for_readers(timeout=10)
         write_next(writer, SHAPE)
-        child.send()
+        child.send(32)
         frames, dropped = child.result()
     assert frames[-1][0] == 2
     assert dropped == 32 - len(frames) == sum(missed for _, missed in frames)
@@ -209,7 +215,7 @@ def test_a_reader_that_opened_before_the_folder_was_made_loses_no_writer(spawn, 
             child.pause()
         write_and_close(address, 1)
     child.resume()
-    child.send()
+    child.send(20)
     assert child.result() == ([(1, 0)] * 20, 0)
 
 
@@ -222,5 +228,5 @@ def test_a_reader_that_waited_for_a_backing_file_counts_what_it_missed(spawn, tm
         child.resume()
         writer.wait_for_readers(timeout=10)
         write_next(writer, SHAPE)
-        child.send()
+        child.send(2)
         assert child.result() == ([(2, 1)], 1)

@@ -131,8 +131,8 @@ def test_a_silent_lane_is_given_up_until_it_returns(lane, impatient):
         send(camera, *range(10, 510, 10))
         assert times(soon(next, aligned)) == (10, 9)
         eventually(lambda: aligned.skipped == 49)
-        send(ranger, 600)
-        eventually(lambda: other.stats().received == 2)
+        send(ranger, 600, 610)
+        eventually(lambda: other.stats().received == 3)  # So the one before is in the buffer.
         send(camera, 600)
         assert times(soon(next, aligned)) == (600, 600)
 

@@ -111,7 +111,7 @@ def test_a_malformed_name_is_refused(name):
 
 
 @pytest.mark.parametrize("name", ["front door", "..", "-rf *", "é" * 64, "🎥" * 64])
-def test_any_printable_name_works_and_is_listed(name, lane_folder):
+def test_any_printable_name_works_and_is_listed(name, lane_folder, patient_listing):
     with fl.Writer(name) as writer, fl.Reader(name) as reader:
         writer.write(b"x")
         assert reader.read(5).seq == 1

@@ -120,7 +120,7 @@ def test_frames_that_no_collector_took_are_logged(caplog):
         with fl.Reader("sink", collect=True):
             write_next(writer)
         eventually(lambda: not writer.stats().readers)
-    assert "lost 1 frames" in caplog.text
+    eventually(lambda: "lost 1 frames" in caplog.text)
 
 
 def test_a_closing_writer_hands_its_frames_to_a_collector_that_it_has_not_met(spawn):
@@ -146,7 +146,7 @@ def test_a_closing_collector_counts_the_frames_that_go_with_it(caplog):
         send(None, "gone", 2)
         eventually(lambda: reader.stats().unread == 2)
     assert reader.stats().dropped == 2
-    assert "2 unread frames of writers that had ended" in caplog.text
+    eventually(lambda: "2 unread frames of writers that had ended" in caplog.text)
 
 
 def collect_from_many(parent):
@@ -198,7 +198,7 @@ def test_asyncio_and_wait_wake_for_any_writer():
         assert waiting.result(20) == [reader]
 
 
-def test_it_is_listed_with_its_writers():
+def test_it_is_listed_with_its_writers(patient_listing):
     with fl.Reader("sink", collect=True, name="learner"), sender("actor") as writer:
         write_next(writer, SMALL)
         eventually(lambda: fl.lanes()[0].stats.senders)

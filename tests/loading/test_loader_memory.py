@@ -184,7 +184,17 @@ def raise_in_the_loop(loader):
 
 
 def holdings():
-    return children(), len(descriptors()), mapped_bytes(), threading.active_count()
+    return {
+        "children": children(),
+        "descriptors": len(descriptors()),
+        "mapped": mapped_bytes(),
+        "threads": set(threading.enumerate()),
+    }
+
+
+def grown_since(before):
+    """What was on its way out then, such as an earlier test's, may have gone meanwhile."""
+    return {kind: held for kind, held in holdings().items() if not held <= before[kind]}
 
 
 @pytest.fixture
@@ -204,8 +214,8 @@ def test_leaving_a_loop_leaves_nothing_without_the_garbage_collector(persistent,
     for use in (finish, break_out, raise_in_the_loop, iter):
         use(DataLoader(dataset, num_workers=2, persistent_workers=persistent))
         with contextlib.suppress(AssertionError):
-            eventually(lambda: holdings() == before)
-        assert holdings() == before, use.__name__
+            eventually(lambda: not grown_since(before))
+        assert grown_since(before) == {}, use.__name__
     assert os.listdir(lane_folder) == []
 
 

@@ -291,10 +291,9 @@ def test_a_scribbled_control_word_gives_a_true_frame_or_an_error(faulty, reader,
     ],
     ids=["cut short", "noise", "bad text", "deep nesting"],
 )
-def test_listing_lanes_passes_over_a_malformed_status(faulty, status):
+def test_listing_lanes_passes_over_a_malformed_status(faulty, status, patient_listing):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         listing = pool.submit(fl.lanes)
         assert faulty.accept() == Inquiry()
         faulty.send(status)
-        # On a busy machine the answer can come too late, and then the lane counts as paused.
-        assert [lane.name for lane in listing.result(10) if lane.stats] == ["sound"]
+        assert [(lane.name, lane.stats.frames) for lane in listing.result(20)] == [("sound", 1)]

@@ -19,6 +19,7 @@ from peers.messages import (
     PROTOCOL_ERROR,
     layout_bytes,
 )
+from support.processes import eventually
 
 import framelane as fl
 from framelane.lane.meta import MAX_META_BYTES
@@ -58,7 +59,7 @@ def test_a_bell_that_would_block_does_not_hang_the_reader(spawn, make_bell):
             faulty.publish(Record())
             store(faulty.control, WRITER_NAP, 1)
             reader.send()
-        assert reader.result(5) == "returned"
+        assert reader.result() == "returned"
 
 
 def test_a_misaligned_frame_is_rejected():
@@ -93,4 +94,4 @@ def test_a_kept_log_record_keeps_no_descriptor_of_a_dropped_reader(caplog):
     with fl.Writer("cam"), leaving_nothing_behind(), FaultyReader() as faulty:
         faulty.send(JOIN, [faulty.new_file(4096)])
         assert faulty.await_hang_up().kind == PROTOCOL_ERROR
-    assert len(caplog.records) == 1
+    assert len(eventually(lambda: caplog.records)) == 1

@@ -1,5 +1,6 @@
 """Real child processes, driven through a pipe, with a deadline on every wait."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -87,7 +88,10 @@ class Child(Pipe):
 
     def _thread_states(self):
         for thread in os.listdir(f"/proc/{self.pid}/task"):
-            with open(f"/proc/{self.pid}/task/{thread}/stat") as stat:
+            with (
+                contextlib.suppress(FileNotFoundError, ProcessLookupError),  # It has just ended.
+                open(f"/proc/{self.pid}/task/{thread}/stat") as stat,
+            ):
                 yield stat.read().rpartition(")")[2].split()[0]
 
 
