@@ -8,8 +8,8 @@ import signal
 import sys
 import time
 
-import numpy as np
 import pytest
+from support.arrays import values_in
 from support.peers import SHAPE, checked_seq, image, in_thread, is_blocked, write_next
 from support.processes import eventually, wait_to_be_killed
 from support.programs import Program
@@ -153,10 +153,6 @@ def in_fork(function, *args):
         return ours.recv()
 
     return finish
-
-
-def values_in(array):
-    return np.unique(array).tolist()
 
 
 def pass_views_to_forks(parent, shape, mode, max_bytes):

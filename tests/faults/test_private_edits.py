@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+from support.arrays import overwrite
 from support.peers import SHAPE, checked_seq, write_next
 from support.programs import Program
 from support.regions import BackingFile
@@ -18,10 +19,6 @@ from support.resources import mapped_bytes, private_bytes
 import framelane as fl
 
 SHAPES = [SHAPE, (10,)]  # Small frames share pages.
-
-
-def overwrite(array, value=255):
-    ctypes.memset(array.ctypes.data, value, array.nbytes)
 
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from support.arrays import values_in
 from support.gpu import occupy, warm_up
 from support.peers import in_thread
 from support.processes import eventually
@@ -38,10 +39,6 @@ def capture_elsewhere():
     finally:
         over.set()
         survived.result(30)
-
-
-def values_in(array):
-    return np.unique(array.copy()).tolist()
 
 
 @pytest.mark.parametrize("is_named", [True, False])

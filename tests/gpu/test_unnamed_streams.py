@@ -3,8 +3,8 @@
 import ctypes
 import gc
 
-import numpy as np
 import pytest
+from support.arrays import values_in
 from support.gpu import occupy, warm_up
 from support.processes import eventually
 
@@ -14,10 +14,6 @@ from framelane.memory.cuda.kernel import Kernel
 
 pytestmark = pytest.mark.gpu
 SIZE = 1 << 20
-
-
-def values_in(array):
-    return np.unique(array.copy()).tolist()
 
 
 def held(writer):

@@ -15,15 +15,8 @@ import framelane as fl
 
 
 @pytest.fixture
-def writer():
-    with fl.Writer("cam") as writer:
-        yield writer
-
-
-@pytest.fixture
-def reader(writer):
-    with fl.Reader("cam") as reader:
-        yield reader
+def device():
+    return "cpu"
 
 
 def test_a_reader_sees_the_very_memory_of_the_draft(writer, reader):

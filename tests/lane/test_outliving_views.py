@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.arrays import fill
+from support.arrays import fill, overwrite, values_in
 from support.regions import MIB, BackingFile
 
 import framelane as fl
@@ -15,15 +15,6 @@ SIZES = [SIZE, 16]  # Small frames share a block.
 
 
 host_only = pytest.mark.parametrize("device", ["cpu"])
-
-
-def values_in(frame):
-    return np.unique(frame.copy()).tolist()
-
-
-def overwrite(array):
-    """As a library does that ignores the read-only flag."""
-    ctypes.memset(array.ctypes.data, 9, array.nbytes)
 
 
 @host_only

@@ -3,7 +3,6 @@
 import pytest
 from peers.faulty import CURSOR, OUTCOME_COUNT, OUTCOMES, FaultyReader, store
 from peers.messages import Progress
-from peers.sound_lane import SoundLane
 from support.arrays import assert_same, pattern
 
 import framelane as fl
@@ -17,12 +16,6 @@ NONSENSE = {
     "one frame done twice": (2, [2 * 1, 2 * 1], [2]),
     "one frame done and given back": (2, [2 * 2, 2 * 2 + 1], [1]),
 }
-
-
-@pytest.fixture
-def lane():
-    with SoundLane() as lane:
-        yield lane
 
 
 def finish(member, lane):

@@ -24,7 +24,6 @@ from peers.messages import (
     encode,
     packet_of,
 )
-from peers.sound_lane import SoundLane
 from support.arrays import assert_same, pattern
 from support.processes import eventually
 from support.resources import descriptors
@@ -59,18 +58,6 @@ NEVER_FROM_A_READER = [
     DropBlocks.of(1),
     Refusal(ACCESS_DENIED),
 ]
-
-
-@pytest.fixture
-def lane():
-    with SoundLane() as lane:
-        yield lane
-
-
-@pytest.fixture
-def faulty(lane):
-    with leaving_nothing_behind(), FaultyReader() as faulty:
-        yield faulty
 
 
 @pytest.mark.parametrize("joined", [False, True])

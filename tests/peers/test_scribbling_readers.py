@@ -14,30 +14,16 @@ from peers.faulty import (
     READER_NAP,
     RECEIVED,
     FaultyReader,
-    leaving_nothing_behind,
     store,
 )
 from peers.messages import (
     FIFO,
     LATEST,
 )
-from peers.sound_lane import SoundLane
 from support.arrays import assert_same, pattern
 
 import framelane as fl
 from framelane import _native
-
-
-@pytest.fixture
-def lane():
-    with SoundLane() as lane:
-        yield lane
-
-
-@pytest.fixture
-def faulty(lane):
-    with leaving_nothing_behind(), FaultyReader() as faulty:
-        yield faulty
 
 
 @pytest.mark.parametrize("mode", [FIFO, LATEST])

@@ -130,15 +130,15 @@ class LaneModel(RuleBasedStateMachine):
         reader = fl.Reader("cam", mode=mode, depth=depth, max_held=max_held, connect_timeout=10)
         cursor = self.head if fifo else max(self.head - 1, 0)
         self.members.append(Member(reader, fifo, depth, max_held, cursor))
-        self.await_roster()
+        self.await_readers()
 
     @precondition(lambda self: self.members)
     @rule(which=ANY)
     def leave(self, which):
         self.members.pop(which % len(self.members)).reader.close()
-        self.await_roster()
+        self.await_readers()
 
-    def await_roster(self):
+    def await_readers(self):
         eventually(lambda: len(self.writer.stats().readers) == len(self.members))
 
     @precondition(lambda self: self.members)

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from seeded import seeded
+from properties.seeded import seeded
 from support.arrays import assert_holds, assert_value
 
 import framelane as fl

@@ -1,5 +1,7 @@
 """Making and checking frames in the same way on every device."""
 
+import ctypes
+
 import numpy as np
 
 import framelane as fl
@@ -25,6 +27,16 @@ def fill(array, values):
         cupy.from_dlpack(array)[...] = cupy.asarray(values)
     else:
         array[...] = values
+
+
+def overwrite(array, value=255):
+    """As a library does that ignores the read-only flag."""
+    ctypes.memset(array.ctypes.data, value, array.nbytes)
+
+
+def values_in(array):
+    """The distinct values in an array or a frame."""
+    return np.unique(array.copy()).tolist()
 
 
 def assert_same(array, expected):
