@@ -9,7 +9,7 @@ import time
 
 import pytest
 from support.peers import SHAPE, checked_seq, have_written, in_thread, start_writer, write_next
-from support.processes import eventually, wait_to_be_killed
+from support.processes import DEADLINE_S, eventually, wait_to_be_killed
 from support.regions import (
     MIB,
     OWNER_KERNEL,
@@ -260,9 +260,15 @@ def test_a_copy_that_was_overwritten_is_never_handed_out(region, spawn, patience
     child = spawn(read_until_evicted, region.ivshmem)
     patience(0.1)
     with fl.Writer(region.ivshmem) as writer:
+
+        def is_being_read():
+            """A reader is listed once it has a grant, which it takes only at its next beat."""
+            write_next(writer, (MIB,))
+            return any(reader.received for reader in writer.stats().readers)
+
         child.receive()
         for _ in range(6):
-            writer.wait_for_readers(timeout=20)
+            eventually(is_being_read, DEADLINE_S)
             for _ in range(30):
                 write_next(writer, (MIB,))
             child.pause()
