@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks import shapes, values
-from benchmarks.harness import Case, describe_machine, main
+from benchmarks.harness import ALWAYS, Case, describe_machine, main
 from benchmarks.host_contenders import (
     BURST,
     Bursts,
@@ -21,7 +21,6 @@ from benchmarks.host_contenders import (
 from benchmarks.waiting import CASES as WAITING_CASES
 
 SIZES = {"64 B": 64, "1080p": 1920 * 1080 * 3, "4K": 3840 * 2160 * 4}
-ALWAYS = 1e9  # Microseconds of polling.
 
 
 def polling(label: str) -> Case:

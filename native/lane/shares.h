@@ -123,7 +123,6 @@ class Shares {
   std::vector<ShareStatus> status() const;
   // Lines for the log, each to follow the lane's name.
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
-  bool has_warnings() const { return !warnings_.empty(); }
 
  private:
   void deal(Share& share);

@@ -282,7 +282,7 @@ def test_a_kept_draft_holds_its_slot_and_is_published_only_once(lib, to_python):
         lib.publish(draft)
 
 
-def test_a_draft_counts_as_copied_only_if_its_writer_says_so(lib):
+def test_a_draft_counts_as_copied_only_if_its_writer_says_so(lib, patient_listing):
     writer = lib.writer()
     for is_copy in [0, 1]:
         lib.publish(lib.loan(writer, CUBE), is_copy=is_copy)

@@ -1,6 +1,5 @@
 """`framelane pub` against a real RTSP server."""
 
-import importlib
 import shutil
 import signal
 import subprocess
@@ -14,6 +13,7 @@ from support.commands import refusal, running
 from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
+from benchmarks import rtsp
 from framelane.sources.decoding import Settings, VideoError
 from framelane.sources.streams import Stream
 
@@ -26,19 +26,13 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def rtsp(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    return importlib.import_module("benchmarks.rtsp")
-
-
-@pytest.fixture
-def server(rtsp):
+def server():
     with rtsp.Server() as server:
         yield server
 
 
 @pytest.fixture
-def url(rtsp, server):
+def url(server):
     """That of a camera which is playing."""
     server.start()
     with rtsp.camera(url := server.url("door"), (64, 48)):
@@ -91,7 +85,7 @@ def test_the_first_frames_come_in_no_burst(url):
 
 
 @pytest.mark.parametrize("option", ["--reconnect", "--loop"])
-def test_the_lane_outlasts_outages_and_a_change_of_size_and_codec(rtsp, server, option):
+def test_the_lane_outlasts_outages_and_a_change_of_size_and_codec(server, option):
     arguments = "pub", "cam", server.url("door", "secret"), option
     with running(*arguments) as process, fl.Reader("cam", mode="latest") as reader:
         times = []

@@ -1,7 +1,6 @@
 """Runs the programs and commands of docs/recipes.md as they are written."""
 
 import contextlib
-import importlib
 import os
 import re
 import shlex
@@ -14,6 +13,8 @@ from pathlib import Path
 import pytest
 from support.peers import in_thread
 from support.processes import DEADLINE_S
+
+from benchmarks import rtsp
 
 ROOT = Path(__file__).parents[2]
 RECIPES = dict(
@@ -76,9 +77,7 @@ def test_train(start):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs mediamtx")
-def test_watch_cameras(start, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    rtsp = importlib.import_module("benchmarks.rtsp")
+def test_watch_cameras(start):
     pub, view, watch = steps_of("Watch cameras")
     with rtsp.Server() as server:
         server.start()

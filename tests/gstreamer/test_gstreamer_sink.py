@@ -7,7 +7,11 @@ from support.processes import DEADLINE_S, eventually
 
 import framelane as fl
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(600),
+    pytest.mark.usefixtures("patient_listing"),
+]
 
 SINK = "framelanesink name=sink lane=cam sync=false wait-for-readers=1"
 MOVING = "videotestsrc horizontal-speed=3 pattern=smpte75"

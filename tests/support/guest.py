@@ -18,7 +18,6 @@ import platform
 import select
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -99,14 +98,6 @@ class Guest:
         for _ in self.lines(timeout):
             pass
         return self._status
-
-    def pause(self):
-        """Freeze the whole machine. Its clock runs on."""
-        self._process.send_signal(signal.SIGSTOP)
-        os.waitpid(self._process.pid, os.WUNTRACED)
-
-    def resume(self):
-        self._process.send_signal(signal.SIGCONT)
 
     def kill(self):
         """Pull the plug. Returns once QEMU is gone."""

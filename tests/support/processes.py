@@ -95,7 +95,7 @@ class Child(Pipe):
                 yield stat.read().rpartition(")")[2].split()[0]
 
 
-def eventually(condition, timeout=10):
+def eventually(condition, timeout=DEADLINE_S):
     """Return the first true result of `condition()`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -66,7 +66,7 @@ def test_every_route_needs_the_token_and_a_local_host_and_origin():
         assert listening == [f"0100007F:{port:04X}"]
 
 
-def test_a_stuck_page_gets_one_answer_and_loses_its_reader(spawn, monkeypatch):
+def test_a_stuck_page_gets_one_answer_and_loses_its_reader(spawn, monkeypatch, patient_listing):
     monkeypatch.setattr("framelane.viewer.feed._PATIENCE_S", 2)
 
     async def stall(url):
