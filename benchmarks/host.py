@@ -15,6 +15,7 @@ from benchmarks.host_contenders import (
     QueueCalls,
     ServerCalls,
     SharedWords,
+    SharedWordsInNewViews,
     Work,
     ZeroMq,
 )
@@ -33,6 +34,7 @@ def polling(label: str) -> Case:
             "iceoryx2, tuned": partial(Iceoryx2, *frame, events=False),
             "floor: framelane within one thread": partial(LaneToItself, *frame),
             "floor: two shared words": SharedWords,
+            "floor: those, and a new view on each side": SharedWordsInNewViews,
         },
     )
 

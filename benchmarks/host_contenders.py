@@ -163,6 +163,21 @@ class SharedWords(Contender):
         return self.other[0]
 
 
+class SharedWordsInNewViews(SharedWords):
+    """A floor for any library that knows when a frame's views die: each side makes a new one."""
+
+    def send(self, value: int) -> None:
+        self.own.view()[0] = value
+        self.own_flag[0] = self.sent = self.sent + 1
+
+    def receive(self) -> int:
+        flag, seen = self.other_flag, self.seen
+        while flag[0] == seen:
+            pass
+        self.seen = seen + 1
+        return self.other.view()[0]
+
+
 class Futex(Contender):
     """A floor: one shared word and a futex, with no frame at all."""
 
