@@ -26,7 +26,8 @@ class ScalarList {
     if (depth > kMaxCharacters) return;  // Its name would not tell it from others.
     const auto add_under = [&](std::string_view key, nb::handle item) {
       const size_t size = name_.size();
-      name_.append(depth ? "/" : "").append(shortened(key));
+      if (depth > 0) name_ += '/';
+      name_ += shortened(key);
       add(item, depth + 1);
       name_.resize(size);
       return count_ < kMaxScalars;
@@ -40,7 +41,7 @@ class ScalarList {
         if (!add_under(std::to_string(i), PySequence_Fast_GET_ITEM(value.ptr(), i))) return;
       }
     } else if (PyFloat_CheckExact(value.ptr()) || PyLong_Check(value.ptr())) {
-      add_scalar(nb::cast<double>(value), "");
+      add_scalar(PyFloat_AsDouble(value.ptr()), "");
     } else if (!value.type().is(skipped_)) {
       add_scalar(NAN, text_of(nb::str(value)));
     }
@@ -48,7 +49,7 @@ class ScalarList {
 
   nb::bytes finish() {
     std::memcpy(bytes_.data(), &count_, sizeof count_);
-    return nb::bytes(bytes_.data(), bytes_.size());
+    return nb::bytes(bytes_.data(), size_);
   }
 
  private:
@@ -62,8 +63,9 @@ class ScalarList {
   void add_scalar(double number, std::string_view text) {
     const std::string_view texts[] = {shortened(name_), shortened(text)};
     const auto padded = [](std::string_view each) { return 4 + (each.size() + 4) / 4 * 4; };
-    const size_t start = bytes_.size() + (offset_ + bytes_.size()) % 8;
-    bytes_.resize(start + sizeof number + padded(texts[0]) + padded(texts[1]));
+    const size_t start = size_ + (offset_ + size_) % 8;
+    size_ = start + sizeof number + padded(texts[0]) + padded(texts[1]);
+    if (size_ > bytes_.size()) bytes_.resize(4 * size_);
     std::memcpy(&bytes_[start], &number, sizeof number);
     char* at = &bytes_[start + sizeof number];
     for (const std::string_view each : texts) {
@@ -77,8 +79,10 @@ class ScalarList {
 
   const size_t offset_;
   const nb::handle skipped_;
-  std::string name_, bytes_ = std::string(sizeof(uint32_t), '\0');
+  std::string name_;
   uint32_t count_ = 0;
+  size_t size_ = sizeof count_;
+  std::string bytes_ = std::string(1024, '\0');  // Zeros follow what is in use.
 };
 
 }  // namespace
