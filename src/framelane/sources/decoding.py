@@ -174,7 +174,7 @@ def _decoder_for(stream: "VideoStream", settings: Settings) -> "VideoCodecContex
         decoder.color_range = _COLOR_RANGES.get(tags.get("color_range", ""), decoder.color_range)
     if decoder.is_hwaccel:  # Enough to keep NVDEC busy. Each takes up a picture on the GPU.
         decoder.thread_count = 3
-    decoder.options = dict(settings.options)
+    decoder.options = {k: v for k, v in settings.options.items() if is_decoder_option(k)}
     return decoder  # type: ignore[no-any-return]
 
 

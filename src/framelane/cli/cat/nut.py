@@ -29,8 +29,8 @@ class NutMuxer:
         )
         # Readers disregard a rate as high as this, and go by the timestamps.
         self._stream = self._container.add_stream("rawvideo", TICKS_PER_S, time_base=TIME_BASE)
-        self._stream.pix_fmt = pix_fmt
-        self._stream.width, self._stream.height = size
+        codec = self._stream.codec_context
+        codec.pix_fmt, (codec.width, codec.height) = pix_fmt, size
         self._stream.metadata.update(tags)
         self._container.start_encoding()
         self._header, self._new_header = _stream_headers(b"".join(self._chunks), pixel_aspect)
