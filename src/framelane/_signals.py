@@ -43,3 +43,30 @@ def call_locked(
             lock.release()
         except RuntimeError:  # It was not acquired. A plain Lock could not tell.
             pass
+
+
+class Wakeup:
+    """An event for one waiter, which `wait` clears.
+
+    Ctrl-C can break an Event. And in Python 3.11, a SimpleQueue waits for ever if its timeout runs
+    out as the wait begins, or within a signal's handler.
+    """
+
+    __slots__ = ("_unset",)
+
+    def __init__(self) -> None:
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def is_set(self) -> bool:
+        return not self._unset.locked()
+
+    def set(self) -> None:
+        if self._unset.locked():
+            try:  # noqa: SIM105  # It is on the path of every call.
+                self._unset.release()
+            except RuntimeError:  # Another thread was first.
+                pass
+
+    def wait(self, seconds: float | None = None) -> bool:
+        return self._unset.acquire(True, -1 if seconds is None else seconds)

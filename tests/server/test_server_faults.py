@@ -2,9 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import random
 import signal
+import threading
+import time
 
 import pytest
 from servers import HOLD, PATIENCE_S, Served, assert_doubles, double, firsts_of, number
@@ -154,6 +157,26 @@ def be_interrupted_again_and_again(parent):
 def test_ctrl_c_at_any_step_of_a_call_leaves_the_client_whole(spawn):
     Served(spawn)
     spawn(be_interrupted_again_and_again).result()
+
+
+def time_out_within_a_signal_handler(parent, has_server):
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.3))
+    begun, done = threading.Event(), threading.Event()
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(fl.Client("model", wait=False))
+        if has_server:  # Another thread then reads the replies.
+            stack.enter_context(fl.Server("model", lambda _: begun.set() or done.wait()))
+            stack.callback(done.set)
+            in_thread(client.call, 0)
+            assert begun.wait(PATIENCE_S)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(fl.Timeout):
+            client.call(1, timeout=0.2)
+
+
+@pytest.mark.parametrize("has_server", [False, True])
+def test_a_timeout_holds_if_it_runs_out_within_a_signal_handler(spawn, has_server):
+    spawn(time_out_within_a_signal_handler, has_server).result()
 
 
 def be_interrupted_with_no_server(parent, method):

@@ -7,11 +7,9 @@ Whichever thread brings the last frame that a tuple needs makes that tuple.
 import bisect
 import contextlib
 import copy
-import functools
 import math
 import operator
 import os
-import queue
 import threading
 import time
 import weakref
@@ -20,7 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from framelane import _switch_interval
-from framelane._signals import call_locked
+from framelane._signals import Wakeup, call_locked
 from framelane.errors import Closed, EndOfStream, Timeout
 from framelane.lane.frame import Frame
 from framelane.lane.reader import Reader
@@ -92,11 +90,11 @@ class Alignment:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
-        woken = queue.SimpleQueue[None]()  # Ctrl-C can break an Event, which is written in Python.
-        wake = functools.partial(woken.put, None)
+        woken = Wakeup()
+        wake = woken.set
         try:
             while (result := self._matcher.take_or_ask(wake)) is None:
-                woken.get()
+                woken.wait()
             return result
         except EndOfStream:
             raise StopIteration from None

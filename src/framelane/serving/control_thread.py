@@ -4,7 +4,6 @@ Their control state belongs to it, and other threads ask it to act. So that stat
 and a KeyboardInterrupt, which only the main thread gets, never leaves it half changed.
 """
 
-import contextlib
 import heapq
 import itertools
 import logging
@@ -18,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from framelane._native import Channel, Descriptor
+from framelane._signals import Wakeup
 from framelane.errors import LimitExceeded
 from framelane.memory.limits import naming_limits
 
@@ -77,12 +77,11 @@ class ControlThread:
 
     def finalize(self, action: Action) -> None:
         """Like `call`, for finalizers, which may run on any thread and with any lock held."""
-        done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        done = Wakeup()
         self.post(action)
         if threading.current_thread() is not self._thread:
-            self.post(lambda: done.put(None))
-            with contextlib.suppress(queue.Empty):
-                done.get(timeout=1)
+            self.post(done.set)
+            done.wait(1)
 
     def post(self, action: Action) -> None:
         """Run `action` on the control thread soon. Safe in a finalizer."""

@@ -1,14 +1,13 @@
 """Calls that were submitted while there was no server."""
 
 import collections
-import contextlib
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from framelane._signals import Wakeup
 from framelane.serving.client.pending_calls import Call
 from framelane.serving.client.state import ClientState
 
@@ -23,7 +22,7 @@ class Backlog:
         self._state = state
         self._calls = collections.deque[tuple[Call, Any, Any]]()
         self._lock = threading.Lock()
-        self._news = queue.SimpleQueue[None]()
+        self._news = Wakeup()
         self._next_expiry = math.inf
         self._thread: threading.Thread | None = None
 
@@ -44,7 +43,7 @@ class Backlog:
                 self._thread = thread
             self._next_expiry = min(self._next_expiry, call.deadline)
             self._calls.append((call, data, meta))
-        self._wake()
+        self._news.set()
 
     def is_sender(self) -> bool:
         return threading.current_thread() is self._thread
@@ -52,10 +51,6 @@ class Backlog:
     def wait_until_empty(self, timeout: float) -> None:
         if (thread := self._thread) is not None:
             thread.join(timeout)
-
-    def _wake(self) -> None:
-        if self._news.empty():
-            self._news.put(None)
 
     def _send_all(self, try_to_send: TryToSend) -> None:
         while True:
@@ -65,13 +60,11 @@ class Backlog:
                     return
                 if time.monotonic() >= self._next_expiry:
                     self._put_expired_first()
-            with self._state.on_change(self._wake):
+            with self._state.on_change(self._news.set):
                 if _settle(*self._calls[0], try_to_send):
                     self._calls.popleft()
                     continue
-                seconds = min(max(self._next_expiry - time.monotonic(), 0), 3600)
-                with contextlib.suppress(queue.Empty):
-                    self._news.get(timeout=seconds)
+                self._news.wait(min(max(self._next_expiry - time.monotonic(), 0), 3600))
 
     def _put_expired_first(self) -> None:
         now = time.monotonic()

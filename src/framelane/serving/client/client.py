@@ -5,7 +5,6 @@ import contextlib
 import functools
 import operator
 import os
-import queue
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
+from framelane._signals import Wakeup
 from framelane.errors import LimitExceeded, Timeout
 from framelane.lane import garbage
 from framelane.lane.address import parse_socket_address
@@ -242,16 +242,15 @@ class Client:
         self, call: Call, data: Any, meta: Any, *, waits_for_server: bool
     ) -> ServerConnection | None:
         """None once it is worth another try."""
-        changes = queue.SimpleQueue[None]()
-        with self._state.on_change(lambda: changes.put(None)):
+        changed = Wakeup()
+        with self._state.on_change(changed.set):
             if (connection := self._try_to_send(call, data, meta)) is not None:
                 return connection
             if (connection := self._state.connection) is not None:
                 connection.calls.summon_receiver()
-                connection.calls.stand_in_until(lambda: not changes.empty(), call)
+                connection.calls.stand_in_until(changed.is_set, call)
             if connection is not None or waits_for_server:
-                with contextlib.suppress(queue.Empty):
-                    changes.get(timeout=call.time_left())
+                changed.wait(call.time_left())
         return None
 
     def _try_to_send(self, call: Call, data: Any, meta: Any) -> ServerConnection | None:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from framelane._signals import Wakeup
 from framelane.errors import (
     Error,
     LimitExceeded,
@@ -30,7 +30,7 @@ _STAND_IN_SLEEP_S = 0.02  # What a callback waits for may come with no reply.
 
 
 class Call:
-    """Its outcome, a result or an exception, goes to `future` if it has one, or else `mailbox`."""
+    """Its outcome, a result or an exception, goes to `future` if it has one, or else `outcome`."""
 
     __slots__ = (
         "__weakref__",
@@ -39,9 +39,10 @@ class Call:
         "cancel",
         "copy",
         "deadline",
+        "delivered",
         "expires_on_server",
         "future",
-        "mailbox",
+        "outcome",
         "tag",
         "timeout",
         "wanted",
@@ -55,7 +56,8 @@ class Call:
         self.future = future
         self.as_frame = as_frame
         self.copy = copy  # Of arrays in a Memory. None copies only for another user's server.
-        self.mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outcome: Any = None
+        self.delivered = Wakeup()
         self.wanted = True
         self.tag = 0
         self.cancel: Callable[[Call], None] | None = None  # Tells the server that has it.
@@ -72,7 +74,8 @@ class Call:
 
     def deliver(self, outcome: Any) -> None:
         if self.future is None:
-            self.mailbox.put(outcome)
+            self.outcome = outcome
+            self.delivered.set()
             return
         with contextlib.suppress(InvalidStateError):  # It was cancelled, or has timed out.
             if isinstance(outcome, Exception):
@@ -113,7 +116,7 @@ class PendingCalls:
         self._next_expiry = math.inf  # Only the receiver thread sets it.
         self._has_earlier_deadline = False
         self._is_open = True
-        self._summons: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._summons = Wakeup()
 
     @property
     def frames_held(self) -> int:
@@ -148,9 +151,9 @@ class PendingCalls:
             if call.tag in self.in_flight:
                 self.summon_receiver()
                 self.stand_in_until(lambda: call.tag not in self.in_flight, call)
-            outcome = call.mailbox.get(timeout=call.time_left())
-        except queue.Empty:
-            raise self.timed_out(call) from None
+            if not call.delivered.wait(call.time_left()):
+                raise self.timed_out(call)
+            outcome, call.outcome = call.outcome, None
         finally:
             call.wanted = False
             if self.in_flight or self._settled:
@@ -182,8 +185,7 @@ class PendingCalls:
             self._has_earlier_deadline = True
         if self._has_earlier_deadline or self._settled:
             self._replies.wake()
-        if self._summons.empty():
-            self._summons.put(None)
+        self._summons.set()
         if self._receiver is None:
             threading.Thread(
                 target=self._receive_all, name="framelane-replies", daemon=True
@@ -192,7 +194,7 @@ class PendingCalls:
     def close(self) -> None:
         """After the reply lane has been closed, which is what fails the calls that are left."""
         self._is_open = False
-        self._summons.put(None)
+        self._summons.set()
 
     def _receive_for(self, call: Call) -> bool:
         """Whether `call` is still in flight, and this thread should go on receiving."""
@@ -217,7 +219,7 @@ class PendingCalls:
             if self.in_flight or self._settled:
                 self._take_turn(_LONGEST_SLEEP_S)
             else:
-                self._summons.get()
+                self._summons.wait()
 
     def _take_turn(self, longest_s: float) -> None:
         """Sleeps until there is work: many clients that polled would starve their server."""
@@ -233,8 +235,7 @@ class PendingCalls:
             finally:
                 self._receiving.release()
         elif not self._settled and not self._has_earlier_deadline:
-            with contextlib.suppress(queue.Empty):  # The holder summons this thread as it leaves.
-                self._summons.get(timeout=min(seconds, _LOST_SUMMONS_S))
+            self._summons.wait(min(seconds, _LOST_SUMMONS_S))  # The holder summons as it leaves.
         self._deliver()
 
     def _has_reply(self) -> bool:

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import queue
 from collections.abc import Callable, Iterator
 
 from framelane._native import Channel, Connector, Descriptor
+from framelane._signals import Wakeup
 from framelane.errors import Closed, Error, PeerDied, ServerStopped, Timeout
 from framelane.lane.address import Address
 from framelane.serving import wire
@@ -27,7 +27,7 @@ class ClientState:
         self.ending: Exception | None = None  # Raised `afresh` from then on.
         self.control = get_control_thread()
         self._connector: Connector | None = None
-        self._settled = queue.SimpleQueue[None]()  # Gets an item with the first server, or the end.
+        self._settled = Wakeup()  # Set by the first server, or the end.
         self._spin_us = spin_us
         self._reconnect = reconnect
         self._newest: ServerConnection | None = None
@@ -80,11 +80,7 @@ class ClientState:
         )
 
     def _settles_within(self, seconds: float) -> bool:
-        try:
-            self._settled.get(timeout=None if seconds == math.inf else seconds)
-        except queue.Empty:
-            return False
-        return True
+        return self._settled.wait(None if seconds == math.inf else seconds)
 
     def _open(self) -> None:
         self.control.endpoints.add(self)
@@ -108,8 +104,8 @@ class ClientState:
                 self._waiters.pop(key, None)
 
     def _note_change(self) -> None:
-        if (self.connection is not None or self.ending is not None) and self._settled.empty():
-            self._settled.put(None)
+        if self.connection is not None or self.ending is not None:
+            self._settled.set()
         self._announce()
 
     def _take_answer(self, channel: Channel, answer: object, files: list[Descriptor]) -> None:

@@ -41,7 +41,7 @@ def main() -> None:
             sys.exit(1)
         setup.sendall(pickle.dumps((state.stats().devices[0], None)))
     state.serve_only(channel)
-    state.alarm.get()
+    state.alarm.wait()
     state.close()
     sys.exit(state.failure is not None)
 

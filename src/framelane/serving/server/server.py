@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -147,10 +146,11 @@ class Server:
         if state.control.inherited:
             raise Closed(f"server {self._address} belongs to the process that this one forked from")
         stopping = [signal.SIGTERM, signal.SIGINT]
-        stop = StopHandler(lambda: state.alarm.put(None))
+        stop = StopHandler(state.alarm.set)
         stop.insist = {number: signal.getsignal(number) for number in stopping}
         with _handling([signal.SIGHUP], lambda *_: None), _handling(stopping, stop):
-            while not _is_rung(state):
+            # In slices, since a signal that another thread receives does not end this sleep.
+            while not state.alarm.wait(0.2):
                 pass
             self.close()
         if state.failure is not None:
@@ -177,14 +177,6 @@ class Server:
 
     def __reduce__(self) -> str:
         raise TypeError("a Server cannot be pickled. Start it in the process that will serve.")
-
-
-def _is_rung(state: ServerState) -> bool:
-    """In slices, since a signal that another thread receives does not end this one's sleep."""
-    with contextlib.suppress(queue.Empty):
-        state.alarm.get(timeout=0.2)
-        return True
-    return False
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from framelane._native import IS_FREE_THREADED, Acceptor, Channel, Descriptor, allow_descriptors
+from framelane._signals import Wakeup
 from framelane.errors import LimitExceeded, ProtocolError
 from framelane.lane import garbage
 from framelane.lane.address import Address
@@ -34,7 +35,7 @@ class ServerState:
         self.control = get_control_thread()
         self.failure: BaseException | None = None  # What stopped it, if not a request to.
         # Gets an item once it is stopping. Unlike an Event, it is safe in a signal handler.
-        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.alarm = Wakeup()
         self._scheduler = scheduler
         self._acceptor: Acceptor | None = None
         self._clients: set[ClientConnection] = set()
@@ -179,7 +180,7 @@ class ServerState:
         self._scheduler.stop()
         for process in self._processes:
             process.stop()
-        self.alarm.put(None)
+        self.alarm.set()
 
     # The rest is for the control thread only.
 
@@ -248,7 +249,7 @@ class ServerState:
             self._is_freeing_due = True
             self.control.after(_FREEING_S, self._free_departed)
         if self._ends_with_client:
-            self.alarm.put(None)
+            self.alarm.set()
 
     def _free_departed(self) -> None:
         """Without a GIL, what a worker made for a client would stay until that worker wakes."""
