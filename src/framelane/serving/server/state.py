@@ -34,7 +34,7 @@ class ServerState:
         self.address = address
         self.control = get_control_thread()
         self.failure: BaseException | None = None  # What stopped it, if not a request to.
-        # Gets an item once it is stopping. Unlike an Event, it is safe in a signal handler.
+        # Set once it is stopping. Unlike an Event, it is safe in a signal handler.
         self.alarm = Wakeup()
         self._scheduler = scheduler
         self._acceptor: Acceptor | None = None
