@@ -193,6 +193,18 @@ def write_run(name, *times_ms):
         eventually(lambda: not writer.stats().readers[0].unread)
 
 
+def test_a_short_replay_that_loops_gives_the_same_tuples_each_time():
+    with contextlib.ExitStack() as stack:
+        cam, imu = (stack.enter_context(fl.Writer(name)) for name in ("cam", "imu"))
+        leader, samples = (stack.enter_context(fl.Reader(name)) for name in ("cam", "imu"))
+        aligned = stack.enter_context(fl.align(leader, tolerance=0.002, between=[samples]))
+        for _ in range(3):
+            send(imu, 5, 10, 15, 20)
+            send(cam, 10, 20)
+            tuples = [times(soon(next, aligned)) for _ in range(2)]
+            assert tuples == [(10, [5, 10]), (20, [15, 20])]
+
+
 def test_the_leaders_last_old_frames_do_not_use_up_a_new_run():
     leader, other = (fl.Reader(name, wait=False, reconnect=True) for name in "ab")
     with fl.align(leader, other, tolerance=0) as aligned:

@@ -145,6 +145,7 @@ class _Lane:
         self.is_latest = stats.mode == "latest"
         self._most_held = stats.max_held - 2  # One for the next read, and one for a busy GPU.
         self._last: tuple[int, int] | None = None
+        self._earliest_ns = math.inf  # Since the last restart.
 
     def read(self) -> Frame:
         """A frame that can be kept for as long as need be."""
@@ -156,11 +157,13 @@ class _Lane:
 
     def restarts_with(self, frame: Frame) -> bool:
         """Whether time begins anew with this frame. It must see every frame."""
-        last, self._last = self._last, (frame.epoch, frame.timestamp_ns)
-        if last is None:
-            return False
-        epoch, time_ns = last
-        return frame.timestamp_ns <= time_ns - (_RESTART_NS if frame.epoch == epoch else 0)
+        time_ns = frame.timestamp_ns
+        epoch, last_ns = self._last or (frame.epoch, time_ns)
+        self._last = frame.epoch, time_ns
+        restarts = time_ns <= last_ns - (_RESTART_NS if frame.epoch == epoch else 0)
+        restarts |= time_ns == self._earliest_ns < last_ns  # A replay that loops, however short.
+        self._earliest_ns = time_ns if restarts else min(time_ns, self._earliest_ns)
+        return restarts
 
 
 class _Run(deque[Frame]):
