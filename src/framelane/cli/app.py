@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from framelane import __version__
+from framelane._native import allow_descriptors
 from framelane._text import printable
 from framelane.cli.bridge import bridge
 from framelane.cli.cat.command import cat
@@ -68,6 +69,8 @@ def framelane(
         raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
+    elif context.invoked_subcommand != "doctor":  # It reports the limit that programs get.
+        allow_descriptors()  # Each lane takes several.
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Looks at lanes, servers and regions again and again, and works out their rates."""
 
 import contextlib
-import resource
 import time
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -29,8 +28,6 @@ def watching(addresses: Sequence[str | Address]) -> Iterator["Watcher"]:
     parsed = list(dict.fromkeys(map(parse_address, addresses)))
     if not parsed:
         check_lane_folder()  # Another user's would seem empty.
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # Each socket is asked at once.
     with Inquirer() as inquirer:
         yield Watcher(inquirer, parsed)
 
