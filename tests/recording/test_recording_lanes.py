@@ -10,6 +10,7 @@ import time
 import av
 import numpy as np
 import pytest
+from mcap.writer import MCAP0_MAGIC
 from recordings import outcome, read, recorded_by_command, recorded_lanes
 from support.arrays import assert_holds, pattern
 from support.commands import refusal, running
@@ -257,6 +258,26 @@ def test_a_segment_from_the_future_does_not_stop_the_removal_of_others(tmp_path)
         os.utime(file, (0, 0))
     with Archive(path, mcap_sink.McapSink, segment_s=0.1, keep_s=3600):
         assert segments_in(tmp_path) == [first]
+
+
+def test_an_archive_outlives_its_hidden_folder_and_ages_while_no_frame_comes(tmp_path):
+    claims = tmp_path / ".log.mcap.segments"
+    with recorded_lanes(tmp_path / "log.mcap", "cam", segment_s=0.1, keep_s=3600) as (writer,):
+        claims.rmdir()
+        writer.write(np.zeros(1))
+        (segment,) = eventually(lambda: segments_in(tmp_path))
+        eventually(lambda: segment.read_bytes().endswith(MCAP0_MAGIC))
+        os.utime(segment, (0, 0))
+        eventually(lambda: not segment.exists())
+
+
+def test_many_lanes_are_played_beyond_the_soft_limit_on_descriptors(tmp_path):
+    with recorded_lanes(tmp_path / "a.mcap", *(f"lane{n}" for n in range(30))) as writers:
+        for writer in writers:
+            writer.write(np.zeros(1))
+    with running("play", tmp_path / "a.mcap", wrapper=["prlimit", "--nofile=64:1024"]) as player:
+        status, errors = outcome(player)
+    assert (status, "Played 30 frames" in errors) == (0, True)
 
 
 def test_an_archive_removes_only_its_own_old_files_also_after_a_kill(tmp_path, capsys):

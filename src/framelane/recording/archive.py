@@ -98,8 +98,8 @@ class Archive:
         self._closed_bytes = 0
         self.segment(0)  # A writer that waits for a reader must not start in vain.
         self._expiry = None if keep_s is None else _Expiry(path, keep_s)
-        if self._expiry:
-            self._expiry.remove_old(set())  # The last run may have ended on a full disk.
+        self._reached = 0.0  # The index that the lanes have all come to.
+        self._remove_old()  # The last run may have ended on a full disk.
 
     @property
     def size(self) -> int:
@@ -141,6 +141,9 @@ class Archive:
         with self._noting_failure(), contextlib.ExitStack() as stack:
             for each in due:
                 stack.callback(self._finish, each)
+            if not due and self._reached < index < math.inf:
+                self._remove_old()  # Segments also age while no frame comes.
+            self._reached = index
 
     def __enter__(self) -> Self:
         return self
@@ -166,8 +169,11 @@ class Archive:
         self.finished += 1
         if self._expiry:
             self._expiry.claim(file.path, file.size)
-            in_use = {file.path.name, *(each.file.path.name for each in self._segments())}
-            self._expiry.remove_old(in_use)
+        self._remove_old(file.path.name)
+
+    def _remove_old(self, *spared: str) -> None:
+        if self._expiry:
+            self._expiry.remove_old({*spared, *(each.file.path.name for each in self._segments())})
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -240,24 +246,20 @@ class _Expiry:
     """
 
     def __init__(self, path: Path, keep_s: float) -> None:
-        self._keep_s = keep_s
+        self._path, self._keep_s = path, keep_s
         self._claims = path.with_name(f".{path.name}.segments")
-        try:
-            self._claims.mkdir(mode=0o700, exist_ok=True)
-            self._lock = os.open(self._claims, os.O_DIRECTORY | os.O_NOFOLLOW)
-        except OSError as error:
-            raise RecordingError(f'cannot write "{self._claims}": {error.strerror}') from None
         self._names = f"{path.stem}-", f"Z{path.suffix}"
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise RecordingError(f'another framelane record keeps the archive "{path}"') from None
+        self._renewing = threading.Lock()
+        self._folder = self._take_folder()
 
     def close(self) -> None:
-        os.close(self._lock)
+        os.close(self._folder)
 
     def claim(self, path: Path, size: int | None) -> None:
+        with self._renewing:
+            if not self._claims.exists():  # A clean-up job took it, and so the older segments stay.
+                old, self._folder = self._folder, self._take_folder()
+                os.close(old)
         try:
             start = _start_of(path, _PROOF_BYTES)
             claim = _Claim(len(start), hashlib.sha256(start).hexdigest(), size)
@@ -283,8 +285,24 @@ class _Expiry:
                     if stat.S_ISREG(status.st_mode) and self._is_ours(path, status.st_size):
                         path.unlink()
                 (self._claims / name).unlink()
+        except FileNotFoundError:
+            pass  # The next claim makes the folder again.
         except OSError as error:
             raise RecordingError(f'cannot remove "{error.filename}": {error.strerror}') from None
+
+    def _take_folder(self) -> int:
+        try:
+            self._claims.mkdir(mode=0o700, exist_ok=True)
+            folder = os.open(self._claims, os.O_DIRECTORY | os.O_NOFOLLOW)
+        except OSError as error:
+            raise RecordingError(f'cannot write "{self._claims}": {error.strerror}') from None
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(folder)
+            message = f'another framelane record keeps the archive "{self._path}"'
+            raise RecordingError(message) from None
+        return folder
 
     def _is_ours(self, path: Path, size: int) -> bool:
         claim = msgspec.json.decode((self._claims / path.name).read_bytes(), type=_Claim)
