@@ -215,6 +215,10 @@ def private_kib(process):
     return int(status.partition("RssAnon:")[2].split()[0])
 
 
+def test_play_takes_no_second_recording_for_a_lane(capsys):
+    assert "one at a time" in refusal(capsys, "play", "log-1.mcap", "log-2.mcap", status=2)
+
+
 def test_ten_times_the_frames_take_no_more_memory(tmp_path):
     """Every frame is a chunk. An index of them in memory would take about 1 MiB."""
     path, picture, sizes = tmp_path / "a.mcap", np.zeros(256 << 10, np.uint8), []

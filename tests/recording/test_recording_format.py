@@ -190,8 +190,11 @@ def test_a_cut_at_any_byte_leaves_the_whole_chunks(tmp_path, source):
         else:
             with pytest.raises(RecordingError, match="cut short before its first frame"):
                 read(path)
-    path.write_bytes(data[: chunks[1].chunk_start_offset] + bytes(4096))
-    assert contents(path) == whole[:1]
+    for size in range(chunks[0].chunk_start_offset + chunks[0].chunk_length, len(data) - 8):
+        path.write_bytes(zeroed := data[:size] + bytes(len(data) - size))  # As by a power cut.
+        ends = ((c, c.chunk_start_offset + c.chunk_length) for c in chunks)
+        kept = [c for c, end in ends if zeroed[:end] == data[:end]]
+        assert contents(path) == [f for f in whole if any(is_in(c, f[0]) for c in kept)]
 
 
 @pytest.mark.parametrize("source", [VERSION_1, pytest.param(VERSION_2, marks=pytest.mark.slow)])

@@ -78,6 +78,9 @@ def play(
         raise typer.BadParameter(f"{start:g} is not a time of 0 or more", param_hint="--start")
     check_time(seconds, "--seconds")
     if target is not None:
+        if target.endswith((".mcap", ".db3")):  # As from `play log-*.mcap`.
+            advice = f'"{target}" is a second recording, and play takes one at a time'
+            raise typer.BadParameter(advice, param_hint="LANE")
         check_lane(target)
 
     # Imported here, so that --help does not pay for them.

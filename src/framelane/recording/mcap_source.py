@@ -159,7 +159,7 @@ class McapFile:
         spans, is_in_run, has_channels_in_chunks = self._spans, False, None
         for opcode, offset, length in self._heads(len(MCAP0_MAGIC)):
             size = RECORD_HEAD.size + length
-            if opcode == Opcode.DATA_END:
+            if opcode == Opcode.DATA_END or self._is_cut(opcode, offset, size):
                 return
             if opcode in (Opcode.SCHEMA, Opcode.CHANNEL):
                 self._note(opcode, self._file.read(_affordable(length)))
@@ -179,6 +179,19 @@ class McapFile:
                 else:
                     self._add_span([time_ns, time_ns, offset, size], _ANY_CHANNEL)
             is_in_run = opcode == Opcode.MESSAGE
+
+    def _is_cut(self, opcode: int, offset: int, size: int) -> bool:
+        """Whether the zeros that a power cut may leave at the end begin within this record."""
+        if self.is_finished or opcode not in (Opcode.SCHEMA, Opcode.CHANNEL, Opcode.CHUNK):
+            return False
+        last = offset + _affordable(size) - 1
+        if any(os.pread(self._file.fileno(), 2, last)):  # Or the next record's opcode.
+            return False
+        try:
+            records_inside = list(self._records_of_span(offset, size))
+        except MALFORMED:
+            return True
+        return opcode != Opcode.CHUNK or not records_inside  # Nothing follows that needs it.
 
     def _heads(self, offset: int) -> Iterator[tuple[int, int, int]]:
         """The opcode, offset and length of each whole record, with the file at its content."""
