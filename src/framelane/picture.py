@@ -3,6 +3,7 @@
 import collections
 import colorsys
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -95,18 +96,20 @@ def to_rgb(
     meta: Any = None,
     max_size: tuple[int, int] | None = None,
     history: History | None = None,
+    beside: Iterable[Any] = (),
 ) -> NDArray[np.uint8]:
     """`array` as a private, contiguous uint8 RGB array of shape (height, width, 3).
 
     `array` is NumPy or a View on any device. The keys of docs/sources.md in `meta` are heeded
     where they fit the array, and the result has square pixels. Of a batch, the first picture is
     taken. With `max_size`, a width and a height, only every n-th row and column is read, so that
-    the result fits. Give all pictures of a stream the same `history`.
+    the result fits. Give all pictures of a stream the same `history`. `beside` is all the
+    arrays of its frame.
 
     Raises:
         NotAPicture: the array's shape or type is no picture's.
     """
-    return render(array, meta, max_size, history).pixels
+    return render(array, meta, max_size, history, beside).pixels
 
 
 def render(
@@ -114,11 +117,14 @@ def render(
     meta: Any = None,
     max_size: tuple[int, int] | None = None,
     history: History | None = None,
+    beside: Iterable[Any] = (),
 ) -> Rendering:
     """Like `to_rgb`, and also says how it read the array."""
     declared = meta.get("pix_fmt") if isinstance(meta, dict) else None
-    pix_fmt = declared if isinstance(declared, str) else ""
     shape, dtype = tuple(array.shape), str(array.dtype)
+    pix_fmt = declared if isinstance(declared, str) else ""
+    if shape in partial_yuv_shapes(pix_fmt, beside):
+        pix_fmt = ""
     if (axes := _find_axes(shape, dtype)) is None:
         raise NotAPicture(
             f"{dtype} of shape {shape} is not a picture, which has real numbers in the shape "
@@ -156,6 +162,21 @@ def render(
 def is_picture(array: Any) -> bool:
     """Whether `to_rgb` takes `array`. It looks at the shape and the type only."""
     return _find_axes(tuple(array.shape), str(array.dtype)) is not None
+
+
+def partial_yuv_shapes(pix_fmt: str, arrays: Iterable[Any]) -> set[tuple[int, ...]]:
+    """Those of a YUV frame's arrays that are no whole picture: single planes, or a mask of one."""
+    found: set[tuple[int, ...]] = set()
+    if pix_fmt not in _YUV_FORMATS:
+        return found
+    counts = collections.Counter(tuple(array.shape) for array in arrays)
+    for rows, width in (shape for shape in counts if len(shape) == 2):
+        half = rows // 2, width // 2
+        if counts[*half, 2] or counts[half[0], width] or counts[half] == 2 * counts[rows, width]:
+            found |= {(rows, width), (half[0], width), half}
+        elif counts[rows * 3 // 2, width]:
+            found.add((rows, width))
+    return found
 
 
 def colors_of(meta: Any) -> tuple[str, str]:

@@ -1,9 +1,11 @@
 """Other tools read our recordings, and we play their bags."""
 
 import io
+import json
 import struct
 import subprocess
 import sys
+import time
 
 import imagecodecs
 import numpy as np
@@ -44,6 +46,11 @@ def three_lanes(request, tmp_path):
     return path
 
 
+def decoded(path):
+    with AnyReader([path]) as bag:
+        return [(c.topic, bag.deserialize(data, c.msgtype)) for c, _, data in bag.messages()]
+
+
 def check_decoded(messages):
     """They are topics, log times and decoded messages."""
     for topic, (encoding, pictures) in PICTURES.items():
@@ -79,9 +86,7 @@ def test_scalars_decode_whatever_the_lengths_of_their_names_and_texts(tmp_path):
     with recorded_lanes(tmp_path / "run.mcap", "imu") as (imu,):
         for index, meta in enumerate(metas):
             imu.write({"a": np.zeros(index // 2, "uint8"), **meta}, meta=meta)
-    with AnyReader([tmp_path / "run.mcap"]) as bag:
-        frames = [bag.deserialize(data, each.msgtype) for each, _, data in bag.messages()]
-    for frame, meta in zip(frames, metas, strict=True):
+    for (_, frame), meta in zip(decoded(tmp_path / "run.mcap"), metas, strict=True):
         for scalars in (frame.scalars, frame.meta):
             assert {each.name: each.text or each.number for each in scalars} == meta
 
@@ -93,14 +98,70 @@ def test_scalars_stop_at_their_limits_and_meta_stays_whole(tmp_path):
     meta = {"deep": deep, "é" * 300: {"x": "€" * 300}, 7: [None, b"x", True, *range(300)]}
     with recorded_lanes(tmp_path / "run.mcap", "imu") as (imu,):
         imu.write(np.zeros(1), meta=meta)
-    with AnyReader([tmp_path / "run.mcap"]) as bag:
-        (frame,) = (bag.deserialize(data, each.msgtype) for each, _, data in bag.messages())
+    ((_, frame),) = decoded(tmp_path / "run.mcap")
     assert [(each.name, each.text or each.number) for each in frame.meta] == [
         ("é" * 256, "€" * 256),
         *((f"7/{i}", item) for i, item in enumerate(["None", "b'x'", 1, *range(252)])),
     ]
     with fl.open_recording(tmp_path / "run.mcap") as recording:
         assert [frame.meta for _, frame in recording] == [meta]
+
+
+@pytest.mark.parametrize(
+    ("pix_fmt", "shapes", "images"),
+    [
+        ("nv12", [(12, 8), (6, 4, 2)], [("mono8", 12)]),
+        ("nv12", [(12, 8), (6, 8)], [("mono8", 12), ("mono8", 6)]),
+        ("yuv420p", [(12, 8), (6, 4), (6, 4)], [("mono8", 12), ("mono8", 6), ("mono8", 6)]),
+        ("nv12", [(18, 8), (12, 8)], [("nv12", 12), ("mono8", 12)]),
+        ("nv12", [(18, 8), (18, 8), (9, 4)], [("nv12", 12), ("nv12", 12), ("nv12", 6)]),
+        ("bayer_rggb8", [(12, 8)], [("bayer_rggb8", 12)]),
+    ],
+)
+def test_each_array_has_the_encoding_that_fits_it(tmp_path, pix_fmt, shapes, images):
+    with recorded_lanes(tmp_path / "run.mcap", "cam") as (cam,):
+        cam.write([np.zeros(shape, "uint8") for shape in shapes], meta={"pix_fmt": pix_fmt})
+    found = {topic: each for topic, each in decoded(tmp_path / "run.mcap") if topic != "/cam"}
+    assert [(each.encoding, each.height) for _, each in sorted(found.items())] == images
+
+
+def test_a_stamp_may_lie_ahead_of_publishing(tmp_path):
+    with recorded_lanes(tmp_path / "run.mcap", "plan") as (plan,):
+        now = time.monotonic_ns()
+        for ahead_s in (0, 5):
+            plan.write(np.zeros(1), timestamp_ns=now + ahead_s * 10**9)
+    first, second = (each.header.stamp for _, each in decoded(tmp_path / "run.mcap"))
+    assert second.sec - first.sec + (second.nanosec - first.nanosec) / 1e9 == pytest.approx(5)
+
+
+def test_segments_that_ros_has_indexed_as_a_bag_play_whole(tmp_path):
+    topics, files = {}, [tmp_path / "0.mcap", tmp_path / "1.mcap"]
+    for index, path in enumerate(files):
+        with recorded_lanes(path, "robot.cam") as (cam,):
+            cam.write({"rgb": pattern(index, (8, 8, 3)), "n": index})
+        with AnyReader([path]) as bag:
+            topics |= {each.topic: each.msgtype for each in bag.connections}
+    kind = {"serialization_format": "cdr", "offered_qos_profiles": ""}
+    information = {
+        "version": 5,
+        "storage_identifier": "mcap",
+        "relative_file_paths": [path.name for path in files],
+        "starting_time": {"nanoseconds_since_epoch": 0},
+        "duration": {"nanoseconds": time.time_ns()},
+        "message_count": 4,
+        "topics_with_message_count": [
+            {"message_count": 2, "topic_metadata": {"name": topic, "type": name, **kind}}
+            for topic, name in topics.items()
+        ],
+    }
+    (tmp_path / "metadata.yaml").write_text(
+        json.dumps({"rosbag2_bagfile_information": information})
+    )
+    with fl.open_recording(tmp_path) as recording:
+        assert recording.lanes == ("robot.cam",)
+    for index, frame in zip(range(2), read(tmp_path), strict=True):
+        assert frame.value["n"] == index
+        assert_same(frame["rgb"], pattern(index, (8, 8, 3)))
 
 
 def test_rosbags_reads_a_recording(three_lanes):

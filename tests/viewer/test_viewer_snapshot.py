@@ -63,3 +63,18 @@ def test_a_missing_lane_or_folder_is_named(tmp_path, capsys):
     )
     assert "No such file" in refusal(capsys, *SNAPSHOT, tmp_path / "gone" / "out.png")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_luma_plane_of_nv12_is_shown_as_grey(tmp_path):
+    y = pattern(1, (24, 32))
+    with fl.Writer("cam") as writer:
+        writer.write({"y": y, "uv": pattern(2, (12, 16, 2))}, meta={"pix_fmt": "nv12"})
+        assert run_here(*SNAPSHOT, tmp_path / "a.png") == 0
+    np.testing.assert_array_equal(np.asarray(Image.open(tmp_path / "a.png"))[:, :32, 0], y)
+
+
+def test_an_array_of_many_boxes_has_its_first_drawn_and_the_rest_counted():
+    with fl.Writer("cam") as writer, fl.Reader("cam") as reader:
+        writer.write({"image": pattern(1, (24, 32)), "boxes": np.tile([2, 2, 9, 9], (900, 1))})
+        image = sketch("cam", reader.read(), (32, 24), {}).note.arrays[0]
+    assert (len(image.boxes), image.bad_boxes) == (300, 600)

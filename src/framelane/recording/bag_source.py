@@ -6,7 +6,8 @@ from pathlib import Path
 
 from rosbags.rosbag2 import Reader
 
-from framelane.recording.format import Channel
+from framelane.recording.format import FRAME, Channel
+from framelane.recording.mcap_source import McapFile
 
 
 class Bag:
@@ -18,10 +19,12 @@ class Bag:
             self._reader.open()
             self._connections = list(self._reader.connections)
             self.first_ns, self.last_ns = self._reader.start_time, self._reader.end_time
+            has_lanes = any(each.msgtype == FRAME for each in self._connections)
+            metadata = _metadata_by_topic(path) if has_lanes else {}
         self.channels = {
-            connection.id: Channel(connection.topic, connection.msgtype, "cdr", {})
-            for connection in self._connections
-            if connection.msgcount
+            each.id: Channel(each.topic, each.msgtype, "cdr", metadata.get(each.topic, {}))
+            for each in self._connections
+            if each.msgcount
         }
         self.is_empty = not self.channels
         self._close = contextlib.ExitStack()
@@ -40,6 +43,15 @@ class Bag:
         with _as_damage():
             for connection, time_ns, data in self._reader.messages(connections, *limits):
                 yield time_ns, connection.id, memoryview(data)
+
+
+def _metadata_by_topic(folder: Path) -> dict[str, dict[str, str]]:
+    """It names the lanes of our own recordings, and rosbags does not pass it on."""
+    found: dict[str, dict[str, str]] = {}
+    for path in folder.glob("*.mcap"):
+        with contextlib.closing(McapFile(path)) as file:
+            found |= {channel.topic: channel.metadata for channel in file.channels.values()}
+    return found
 
 
 @contextlib.contextmanager

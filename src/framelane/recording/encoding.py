@@ -25,6 +25,7 @@ from framelane.lane.internal import (
 from framelane.lane.values import ArrayAt
 from framelane.memory.dtypes import BY_NAME
 from framelane.memory.layout import Layout
+from framelane.picture import partial_yuv_shapes
 from framelane.recording.format import ELEMENT_FIELDS, MAX_FRAME_BYTES, Piece, field_of
 from framelane.recording.ros_images import image_format_of
 
@@ -130,9 +131,10 @@ class FrameEncoder:
         before_numbers = cdr.cut(_NUMBERS.size)
         cdr.number("B", layout.is_dict)
         cdr.number("I", len(layout.specs))
+        partial = partial_yuv_shapes(pix_fmt, layout.specs)
         for spec, at in zip(layout.specs, layout.offsets, strict=True):
             part = slice(at, at + spec.nbytes)
-            picture = image_format_of(spec, pix_fmt)
+            picture = image_format_of(spec, "" if spec.shape in partial else pix_fmt)
             place = self._image_channel(spec.name) if picture else None
             for text in (spec.name or "", spec.dtype, place[1] if place else ""):
                 cdr.text(text)
@@ -168,7 +170,7 @@ class FrameEncoder:
 def _stamp_of(frame: Frame, time_ns: int) -> int:
     """Its timestamp in Unix time if it is on a clock that we know, and otherwise `time_ns`."""
     stamp = frame.timestamp_ns
-    if 0 <= (age := published_ns_of(frame) - stamp) < _BELIEVABLE_NS:
+    if abs(age := published_ns_of(frame) - stamp) < _BELIEVABLE_NS:
         return time_ns - age
     return stamp if abs(time_ns - stamp) < _BELIEVABLE_NS else time_ns
 

@@ -132,9 +132,9 @@ def _naming_failures() -> Iterator[None]:
 def _picture_of(frame: Frame, history: History) -> NDArray[np.uint8]:
     """Of named arrays, the first that is a picture."""
     problem = "it has no arrays"
-    for array in arrays_by_name(frame).values():
+    for array in (arrays := arrays_by_name(frame).values()):
         try:
-            return to_rgb(array, frame.meta, history=history)
+            return to_rgb(array, frame.meta, history=history, beside=arrays)
         except NotAPicture as error:
             problem = str(error)
     raise RecordingError(f"frame {frame.seq} cannot go into a video: {problem}. {_ADVICE}")

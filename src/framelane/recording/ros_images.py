@@ -31,6 +31,7 @@ _NAMED = {
     "uyvy": ("uint8", 2, "uyvy422"),
 }
 _SEMI_PLANAR = ("nv12", "nv21")
+_BAYER = re.compile(r"bayer_[rgb]{4}(8|16)")
 _WITHOUT_ENCODING = ("yuv420p", "yuvj420p", "argb", "abgr")
 _OPENCV_TYPES = {
     "8U": "uint8",
@@ -65,6 +66,9 @@ def image_format_of(spec: ArraySpec, pix_fmt: str) -> ImageFormat | None:
         pix_fmt in _SEMI_PLANAR
     ):
         return ImageFormat(pix_fmt, height * 2 // 3, width)
+    bayer = _BAYER.fullmatch(pix_fmt.removesuffix("le"))
+    if bayer and (spec.dtype, channels) == (f"uint{bayer[1]}", 1):
+        return ImageFormat(bayer[0], height, width)
     fitting = [name for name, kind in _NAMED.items() if kind[:2] == (spec.dtype, channels)]
     if declared := [name for name in fitting if _NAMED[name][2] == pix_fmt]:
         return ImageFormat(declared[0], height, width)
@@ -81,7 +85,7 @@ def from_image(image: Any) -> tuple[NDArray[Any], str | None]:
         name, channels, pix_fmt = _NAMED[encoding]
     elif encoding in _SEMI_PLANAR:
         name, channels, pix_fmt, rows = "uint8", 1, encoding, rows * 3 // 2
-    elif match := re.fullmatch(r"bayer_[rgb]{4}(8|16)", encoding):
+    elif match := _BAYER.fullmatch(encoding):
         name, channels, pix_fmt = (
             f"uint{match[1]}",
             1,

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from framelane.lane.frame import Frame
 from framelane.lane.internal import arrays_by_name, scalars_by_name
 from framelane.picture import History, is_picture, render
-from framelane.viewer.boxes import BOX_KEYS, MOST_BOXES, read_boxes
+from framelane.viewer.boxes import BOX_KEYS, read_boxes
 from framelane.viewer.records import ArrayNote, FrameNote, Plot, Size
 
 _JPEG_QUANTIZER = 3
 _OVERSAMPLING = 1.3  # Steps are whole numbers, so a picture comes out smaller than asked for.
 _ARRAYS = 64  # A model's weights are thousands of pictures, which no tile could show.
 _SMALL_ARRAY = 64  # The most values that are listed.
+_BOX_VALUES = 1 << 17
 _PLOTS = 9
 _LINES = 12  # Of one plot.
 _META_ROWS = 24
@@ -55,7 +56,8 @@ def sketch(lane: str, frame: Frame, tile: Size, histories: dict[str, History]) -
         try:
             if is_picture(array):
                 history = histories.setdefault(name, History())
-                pixels, note.reading, note.size = render(array, frame.meta, cell, history)
+                rendering = render(array, frame.meta, cell, history, arrays.values())
+                pixels, note.reading, note.size = rendering
                 if not pictures:
                     note.boxes, note.bad_boxes = read_boxes(_tags_of(frame, arrays), note.size)
                 pictures.append(pixels)
@@ -119,7 +121,7 @@ def _tags_of(frame: Frame, arrays: dict[str, Any]) -> dict[Any, Any]:
         return meta
     tags = {}
     for name in arrays.keys() & BOX_KEYS:
-        if math.prod(arrays[name].shape) <= MOST_BOXES * 8:
+        if math.prod(arrays[name].shape) <= _BOX_VALUES:
             with contextlib.suppress(TypeError):
                 tags[name] = arrays[name].copy().tolist()
     return meta | tags

@@ -43,7 +43,7 @@ def _next_picture(address: str, timeout: float) -> NDArray[np.uint8]:
 
 def _side_by_side(frame: fl.Frame) -> NDArray[np.uint8]:
     arrays = arrays_by_name(frame).values()
-    pictures = [to_rgb(array, frame.meta) for array in arrays if is_picture(array)]
+    pictures = [to_rgb(array, frame.meta, beside=arrays) for array in arrays if is_picture(array)]
     if not pictures:
         held = ", ".join(f"{array.dtype} of shape {array.shape}" for array in arrays)
         raise NotAPicture(f"the frame holds no picture, only {held or 'its meta'}")
