@@ -6,8 +6,20 @@ import sys
 import threading
 from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
-from loaders import DataLoader, Items, filled, torch, unchanged
+from loaders import (
+    LARGE,
+    SMALL,
+    DataLoader,
+    Items,
+    TorchLoader,
+    assert_same,
+    filled,
+    numbers_in,
+    torch,
+    unchanged,
+)
 
 
 @pytest.mark.parametrize("is_first", [True, False])
@@ -61,3 +73,45 @@ def test_the_trainer_exits_although_a_stuck_worker_takes_no_more_indices():
     """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert b"timed out" in result.stderr
+
+
+def test_it_may_take_the_place_of_torchs_class(monkeypatch):
+    monkeypatch.setattr(torch.utils.data, "DataLoader", DataLoader)
+    assert numbers_in(torch.utils.data.DataLoader(Items(3, filled), num_workers=1)) == [0, 1, 2]
+
+
+def test_a_subclass_may_wrap_the_iterator_of_persistent_workers():
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner, self._reset = inner, inner._reset
+
+        def __next__(self):
+            return next(self.inner)
+
+    class Wrapping(DataLoader):
+        def _get_iterator(self):
+            return Wrapper(super()._get_iterator())
+
+    loader = Wrapping(Items(3, filled), num_workers=1, persistent_workers=True)
+    assert [numbers_in(loader) for _ in range(2)] == [[0, 1, 2]] * 2
+
+
+def test_a_fork_of_the_trainer_gets_persistent_workers_of_its_own():
+    script = """if True:
+        import os
+        from framelane.torch import DataLoader
+        loader = DataLoader(range(3), None, num_workers=1, persistent_workers=True)
+        list(loader)
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+        print(list(loader), flush=True)
+        os._exit(0)
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100)
+    assert result.stdout == b"[0, 1, 2]\n" * 2, result.stderr
+
+
+def test_arrays_of_another_byte_order_arrive_as_from_torch():
+    dataset = [np.arange(size, dtype=">f4") for size in (SMALL, LARGE)]
+    options = {"batch_size": None, "num_workers": 1, "collate_fn": unchanged}
+    assert_same(list(DataLoader(dataset, **options)), list(TorchLoader(dataset, **options)))

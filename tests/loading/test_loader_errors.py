@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 import pytest
 from loaders import (
@@ -302,3 +303,13 @@ def test_a_worker_killed_while_the_sampler_starts_is_an_error_from_next():
     batches = iter(DataLoader(Items(1, filled), sampler=sampler(), num_workers=1))
     with pytest.raises(RuntimeError, match=r"worker 0\b.*SIGKILL"):
         next(batches)
+
+
+def test_a_death_is_noticed_though_other_workers_keep_the_loop_fed():
+    options = {"num_workers": 3, "in_order": False, "device": "meta", "prefetch_factor": 4}
+    batches = iter(DataLoader(Items(10**6, filled_with_pid), None, **options))
+    _, pid = next(batches)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(RuntimeError, match=rf"pid {pid}.*SIGKILL"):  # noqa: PT012
+        for _ in itertools.islice(batches, 100):
+            time.sleep(0.02)

@@ -116,6 +116,11 @@ class Queue:
         for one in self._readers.wait(timeout) if self._readers is not None else ():
             one.receive(self.arrived.append)
 
+    def look_ahead(self) -> None:
+        """Once a worker has died, `arrived` must run empty, so that `take` tells of it."""
+        if not any(one.has_broken_off() for one in self._workers):
+            self.receive(0)
+
     def add(self, one: "Worker", lane: PrivateReader) -> None:
         if self._readers is None:
             self._readers = ReaderSet()
@@ -200,6 +205,9 @@ class Worker:
             pass
         except (EndOfStream, PeerDied):
             self._close_lane()
+
+    def has_broken_off(self) -> bool:
+        return self._reader is None and not self._may_end
 
     def check(self, *, thoroughly: bool) -> None:
         """Raise if it has died. Its lane shows that at once, unless a stray fork holds it open."""

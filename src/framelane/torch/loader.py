@@ -1,12 +1,13 @@
 """DataLoader, and its iterators."""
 
+import os
 from collections.abc import Callable, Iterable
 from queue import Empty
 from typing import Any, TypeVar
 
 import torch
-import torch.utils.data
 from torch.utils.data import _utils, dataloader
+from torch.utils.data.dataloader import DataLoader as _TorchLoader  # A program may replace it.
 
 from framelane.errors import DeviceError
 from framelane.torch import placing
@@ -16,7 +17,7 @@ from framelane.torch.context import LaneContext
 _Sample = TypeVar("_Sample", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[_Sample]):  # type: ignore[misc]
+class DataLoader(_TorchLoader[_Sample]):  # type: ignore[misc]
     """torch's DataLoader, with the same arguments and batches. Its workers collate into lanes.
 
     Args:
@@ -78,10 +79,11 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):  # type: ignore[misc]
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:
         base = context.base if isinstance(context, LaneContext) else context
-        torch.utils.data.DataLoader.multiprocessing_context.fset(self, base)
+        _TorchLoader.multiprocessing_context.fset(self, base)
 
     def __iter__(self) -> Any:
-        if (old := self._iterator) is not None and not old.is_reusable:  # type: ignore[has-type]
+        old = self._iterator  # type: ignore[has-type]  # A subclass may have wrapped ours.
+        if isinstance(old, _WorkersIterator) and not (old.is_reusable and old.pid == os.getpid()):
             self._iterator = None
             old._shutdown_workers()
         return super().__iter__()
@@ -118,6 +120,9 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
     """torch sees batches as they arrived. They become tensors only when their turn is near."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
+        self.pid = os.getpid()
+        # Whether persistent workers can begin an epoch. An interruption may cut a message in two.
+        self.is_reusable: bool = False
         self._failure: str | None = None
         super().__init__(loader)
         self._device = _resolve(device)  # Only now, so that no worker inherits CUDA.
@@ -137,7 +142,6 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
         if self._worker_pids_set:  # type: ignore[has-type]
             _utils.signal_handling._remove_worker_pids(id(self))
             self._worker_pids_set = False
-        # Whether persistent workers can begin an epoch. An interruption may cut a message in two.
         self.is_reusable = False
         super()._reset(*arguments, **keywords)
         self.is_reusable = True
@@ -150,6 +154,9 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
         except RuntimeError as error:
             self._failure = str(error)
             self._shutdown_workers()
+            raise
+        except Exception:  # From a signal's handler.
+            self.is_reusable = False
             raise
         return True, (result.key, result) if result.is_batch else self._data_queue.open(result)
 
@@ -180,7 +187,7 @@ class _WorkersIterator(dataloader._MultiProcessingDataLoaderIter):  # type: igno
 
     def _upcoming(self) -> Arrived | None:
         """The batch that the next call will give, if it is here already."""
-        self._data_queue.receive(0)
+        self._data_queue.look_ahead()
         put_aside = self._task_info.get(self._rcvd_idx, ())[1:]
         for result in (*put_aside, *self._data_queue.arrived):
             is_batch = isinstance(result, Arrived) and result.is_batch

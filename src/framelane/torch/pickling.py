@@ -89,7 +89,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
-        if type(value) is np.ndarray and value.nbytes >= LARGE and not value.dtype.hasobject:
+        is_large = type(value) is np.ndarray and value.nbytes >= LARGE
+        if is_large and value.dtype.isnative and not value.dtype.hasobject:  # Pickle swaps bytes.
             return self._reduce_array(value)
         if isinstance(value, torch.UntypedStorage):
             whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
