@@ -1,5 +1,6 @@
 """Requests to stop, which may come more than once, and at any instruction."""
 
+import os
 import signal
 import threading
 import time
@@ -29,6 +30,40 @@ class StopHandler:
         elif time.monotonic() - self.stopped_at > _ECHO_S:
             signal.signal(number, self.insist.get(number) or signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def ignore(*_: object) -> None:
+    """A handler. Unlike SIG_IGN, it does not pass to the programs that this one starts."""
+
+
+class _Fork(threading.local):
+    """A fork of a served function must not inherit our SIGTERM handler, or no Pool could end.
+
+    The signal is held back meanwhile, since Python discards one that comes as the child starts.
+    """
+
+    mask: set[Any] | None = None
+
+    def begin(self) -> None:
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is ignore or isinstance(handler, StopHandler):
+            self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def end(self) -> None:
+        mask, self.mask = self.mask, None
+        if mask is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def end_in_child(self) -> None:
+        if self.mask is not None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self.end()
+
+
+_fork = _Fork()
+os.register_at_fork(
+    before=_fork.begin, after_in_parent=_fork.end, after_in_child=_fork.end_in_child
+)
 
 
 def call_locked(

@@ -1,5 +1,6 @@
 """Functions that a worker process can import."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -28,6 +29,24 @@ def describe_batch(batch, metas):
         raise ValueError("negative")
     names = [f"{name} {meta}" for name, meta in zip(batch["name"], metas, strict=True)]
     return {"twice": batch["x"] * 2, "name": names, "size": [len(names)] * len(names)}
+
+
+def end_a_fork(_):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    child.start()
+    child.terminate()
+    child.join(10)
+    child.kill()
+    return child.exitcode
+
+
+def fork_and_die():
+    """The fork lasts as long as the lane folder."""
+    if os.fork() == 0:
+        while os.path.exists(os.environ["FRAMELANE_DIR"]):
+            time.sleep(0.01)
+        os._exit(0)
+    os._exit(3)
 
 
 def optimization(_):

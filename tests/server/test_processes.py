@@ -125,6 +125,18 @@ def test_a_process_that_cannot_start_is_tried_ever_less_often(lane_folder):
     assert all(gaps[:3] > [0.2, 0.4, 0.8])
 
 
+def test_a_death_at_the_start_is_noticed_though_setup_had_forked():
+    with pytest.raises(fl.PeerDied, match="as it started"):
+        fl.Server("m", setup=functions.fork_and_die, processes=1)
+
+
+@pytest.mark.parametrize("processes", [None, 1])
+def test_a_function_can_terminate_a_process_of_its_own(spawn, processes):
+    Served(spawn, functions.end_a_fork, processes=processes)
+    with fl.Client("model") as client:
+        assert client.call(None, timeout=PATIENCE_S) == -signal.SIGTERM
+
+
 def test_no_process_outlives_a_killed_server(spawn, tmp_path):
     served = Served(spawn, functions.act, processes=2)
     pids = served.stats().processes

@@ -13,6 +13,7 @@ from typing import Any
 
 from framelane._lifeline import die_with
 from framelane._native import Channel, Descriptor
+from framelane._signals import ignore
 from framelane.errors import RemoteError
 from framelane.memory.block import Memory
 from framelane.serving.server.backends.choice import choose
@@ -30,7 +31,7 @@ def main() -> None:
     die_with(socket.socket(fileno=lifeline_fd))
     # A terminal or systemd signals the whole group, and the server lets running calls finish.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, ignore)
     channel = Channel(Descriptor(channel_fd))
     with socket.socket(fileno=setup_fd) as setup, setup.makefile("rb") as orders:
         recipe = pickle.load(orders)

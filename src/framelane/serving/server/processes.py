@@ -35,6 +35,7 @@ from framelane.serving.server.worker import FailedElsewhere
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 10.0
 _STEADY_S = 10.0  # A process that lived so long, or answered a call, is replaced at once.
 _PATIENCE_S = 5.0
+_DEATH_CHECK_MS = 100
 _START = (  # After four descriptors comes the server's sys.path, where it found framelane.
     "import sys; sys.path[:] = sys.argv[5:]; "
     "from framelane.serving.server.process_main import main; main()"
@@ -237,10 +238,12 @@ class WorkerProcess:
                 end.close()
             try:
                 setup.sendall(pickle.dumps(self._recipe))
+                _await_input(setup, process)
                 with setup.makefile("rb") as answers:
                     self.device, failure = pickle.load(answers)
                 if failure is not None:
                     raise failure
+                _await_input(channel, process)
                 self._connect(channel)
             except (ConnectionError, EOFError):
                 ending = describe_exit(process.wait(_PATIENCE_S))
@@ -275,3 +278,12 @@ class WorkerProcess:
         if not self._control.inherited:
             with self._changed:
                 self._changed.notify_all()
+
+
+def _await_input(end: Any, process: "subprocess.Popen[bytes]") -> None:
+    """A process that the model forked as it loaded keeps `end` open when `process` dies."""
+    poll = select.poll()
+    poll.register(end, select.POLLIN)
+    while not poll.poll(_DEATH_CHECK_MS):
+        if process.poll() is not None and not poll.poll(0):
+            raise EOFError

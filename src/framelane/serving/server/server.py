@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
-from framelane._signals import StopHandler
+from framelane._signals import StopHandler, ignore
 from framelane.errors import Closed
 from framelane.lane.address import parse_socket_address, resolve_group
 from framelane.serving.server.backends.choice import choose
@@ -148,7 +148,7 @@ class Server:
         stopping = [signal.SIGTERM, signal.SIGINT]
         stop = StopHandler(state.alarm.set)
         stop.insist = {number: signal.getsignal(number) for number in stopping}
-        with _handling([signal.SIGHUP], lambda *_: None), _handling(stopping, stop):
+        with _handling([signal.SIGHUP], ignore), _handling(stopping, stop):
             # In slices, since a signal that another thread receives does not end this sleep.
             while not state.alarm.wait(0.2):
                 pass
