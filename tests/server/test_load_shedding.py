@@ -182,6 +182,21 @@ def test_a_greedy_client_starves_no_other(max_queue):
         assert gate.seen.index("modest") <= 2
 
 
+@pytest.mark.parametrize("max_queue", [None, 4])
+def test_a_greedy_client_does_not_take_the_turn_of_a_call_that_can_still_finish(max_queue):
+    with held(max_queue=max_queue) as (gate, server, greedy), fl.Client("m") as modest:
+        scheduler = server._state._scheduler
+        scheduler._run_ns = scheduler._last_took_ns = 60 * 10**9
+        scheduler.expect_again = lambda *_: None  # So that it goes on believing that.
+        future = modest.submit("modest", timeout=110)
+        flood = [greedy.submit("greedy") for _ in range(10)]
+        eventually(lambda: (s := server.stats()).queued + s.refused == 11)
+        gate.opened.set()
+        assert future.result(PATIENCE_S) == "modest"
+        concurrent.futures.wait(flood, PATIENCE_S)
+        assert gate.seen.index("modest") <= 2
+
+
 def test_a_call_that_could_not_finish_in_time_makes_way():
     seen, all_sent = [], threading.Event()
 
@@ -278,3 +293,11 @@ def test_map_is_lazy_stays_within_max_queue_and_ends_at_an_error():
             results.extend(client.map(range(1 << 40), timeout=PATIENCE_S))
         assert (len(results), caught.value.type_name) == (50, "ZeroDivisionError")
         assert server.stats().refused == 0
+
+
+def test_a_call_of_map_has_its_whole_timeout_behind_the_others():
+    with fl.Server("m", time.sleep) as server, fl.Client("m") as client:
+        assert list(client.map([0.4] * 4, timeout=1.5)) == [None] * 4
+        assert server.stats().expired == 0
+    with held() as (_, _, client), pytest.raises(fl.Timeout):
+        next(client.map("abc", timeout=0.05))

@@ -1,8 +1,10 @@
 """Client: calls a Server's function from another process."""
 
 import collections
+import concurrent.futures
 import contextlib
 import functools
+import math
 import operator
 import os
 import weakref
@@ -143,19 +145,26 @@ class Client:
     def map(self, values: Iterable[Any], *, timeout: float | None = None) -> Iterator[Any]:
         """The results for `values`, in order, with enough calls in flight for every worker.
 
-        `timeout` is for each call. An error ends it, and so cancels the calls that have not begun.
+        `timeout` is for each result, from when it is asked for. An error ends it, and so cancels
+        the calls that have not begun.
         """
-        futures = collections.deque[Future[Any]]()
+        seconds, futures = check_timeout(timeout), collections.deque[Future[Any]]()
+
+        def next_result() -> Any:
+            if seconds != math.inf and not concurrent.futures.wait([futures[0]], seconds).done:
+                raise Timeout(f"server {self._address} did not reply within {seconds:g} s")
+            return futures[0].result()
+
         try:
             for value in values:
-                futures.append(self.submit(value, timeout=timeout))
+                futures.append(self.submit(value, timeout=seconds * (len(futures) + 1)))
                 connection = self._state.connection
                 most = connection.calls_to_keep_busy if connection else 1
                 while futures and (len(futures) >= most or futures[0].done()):
-                    yield futures[0].result()
+                    yield next_result()
                     futures.popleft()
             while futures:
-                yield futures[0].result()
+                yield next_result()
                 futures.popleft()
         finally:
             for future in futures:

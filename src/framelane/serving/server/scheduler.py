@@ -185,10 +185,17 @@ class Scheduler:
                 continue
             request.client.fail(request.tag, Failure("Timeout"))
         timely = [request for request in wanted if request.deadline_ns >= soon_ns]
-        self._late = [request for request in wanted if request.deadline_ns < soon_ns]
-        if not timely:  # Those with the most time left have the best chance.
-            self._late.sort(key=lambda request: request.deadline_ns)
-            timely, self._late = self._late[-self._limit :], self._late[: -self._limit]
+        late = [request for request in wanted if request.deadline_ns < soon_ns]
+        late.sort(key=lambda request: request.deadline_ns)  # The last have the best chance.
+        clients = {request.client for request in timely}
+        if not timely:
+            timely, late = late[-self._limit :], late[: -self._limit]
+        elif len(timely) > len(clients):  # One that has several must not take another's only turn.
+            feasible = (r for r in late if r.deadline_ns > now_ns + self._run_ns * 5 // 4)
+            best = {r.client: r for r in feasible if r.client not in clients}
+            timely += best.values()
+            late = [request for request in late if best.get(request.client) is not request]
+        self._late = late
         queues: dict[Sender, list[Request]] = {client: [] for client in turns}
         for request in timely:
             queues.setdefault(request.client, []).append(request)
@@ -201,16 +208,20 @@ class Scheduler:
         return requests
 
     def _refuse_excess(self, max_queue: int) -> None:
-        """The client with the most calls waiting loses its newest, so that it starves no other."""
+        """The client with the most calls waiting loses a late one, or else its newest."""
         free = len(self.on_their_way | self._idle)
-        for _ in range(self.queued - max_queue - free * self._limit):
-            if self._late:
-                request = self._late.pop()
+        if (excess := self.queued - max_queue - free * self._limit) <= 0:
+            return
+        counts = collections.Counter({client: len(queue) for client, queue in self._queues.items()})
+        counts.update(request.client for request in self._late)
+        for _ in range(excess):
+            newest = sorted((q[-1] for q in self._queues.values()), key=lambda r: -r.sent_ns)
+            request = max([*self._late, *newest], key=lambda each: counts[each.client])
+            counts[client := request.client] -= 1
+            if any(each is request for each in self._late):
+                self._late = [each for each in self._late if each is not request]
             else:
-                client, queue = max(
-                    self._queues.items(), key=lambda q: (len(q[1]), q[1][-1].sent_ns)
-                )
-                request = queue.pop()
+                (queue := self._queues[client]).pop()
                 self._queued -= 1
                 if not queue:
                     del self._queues[client]
