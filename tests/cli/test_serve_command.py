@@ -144,6 +144,11 @@ def test_what_an_onnx_model_cannot_do_is_refused(options, expected):
     assert expected in refusal("model", "m.onnx", *options)
 
 
+def test_a_scalar_input_is_refused_where_a_batch_would_mix_its_callers_values():
+    save_model("(float[n, 4] x, float t) => (float[n, 4] y)", "y = Div(x, t)")
+    assert '"t" in m.onnx is a scalar' in refusal("model", "m.onnx", "--max-batch", "4")
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

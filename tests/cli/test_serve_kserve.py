@@ -286,6 +286,15 @@ def test_requests_that_were_given_up_never_run(serve):
 
 
 @slow
+def test_a_request_may_have_more_rows_than_the_queue_but_not_any_text(serve):
+    served = serve("numpy:negative", "--max-batch", "32", "--max-queue", "0")
+    for _ in range(5):
+        status, reply = served.ask(INFER, body(list(range(32)), shape=(32,)))
+        assert (status, reply["outputs"][0]["data"]) == (200, [-n for n in range(32)])
+    status, reply = served.ask(INFER, body(["x" * (1 << 20)], "BYTES"))
+    assert (status, "1 MB of text" in reply["error"]) == (413, True)
+
+
 def test_a_full_queue_refuses_the_greedy_host_first(serve):
     served = serve("mine:gated", "--max-queue", "3")
     greedy = [served.send(INFER, body([0]))]

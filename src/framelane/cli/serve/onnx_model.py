@@ -43,6 +43,11 @@ class OnnxModel:
                     "NumPy's real types can be served. Export the model with a Cast at that end, "
                     "or without it."
                 )
+            if batched and not port.shape and port in inputs:  # It would mix the callers' values.
+                raise Error(
+                    f'--max-batch needs a dynamic first axis, but "{port.name}" in {path} is a '
+                    "scalar or has no stated shape. Export the model with one, or drop --max-batch."
+                )
             if batched and port.shape and isinstance(port.shape[0], int):
                 raise Error(
                     f'--max-batch needs a dynamic first axis, but that of "{port.name}" in {path} '

@@ -5,7 +5,9 @@ import collections
 import contextlib
 import importlib.metadata
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from framelane._text import printable
 from framelane.errors import Error, LimitExceeded, RemoteError, Timeout
@@ -79,16 +81,11 @@ class Service:
         if self._is_draining:
             raise Refusal("the server is stopping", Status.UNAVAILABLE)
         calls = values.to_calls(self.model, inputs)
-        tasks = []
         try:
             with self._client_of(host) as client:
-                tasks = [asyncio.create_task(client.acall(c, timeout=timeout)) for c in calls]
-                results = await asyncio.gather(*tasks)
+                results = await _call_all(client, calls, timeout)
         except Error as error:
             raise _refusal_for(error) from None
-        finally:
-            for task in tasks:
-                task.cancel()
         return values.to_outputs(self.model, results, wanted)
 
     async def drain(self, seconds: float) -> None:
@@ -129,6 +126,31 @@ class Service:
                         self._spare.append(client)
                     else:
                         client.close()
+
+
+async def _call_all(client: Client, calls: list[Any], timeout: float | None) -> list[Any]:
+    """Rows that find the queue full are sent again, for as long as others of them get through.
+
+    A worker may begin on the first few, and the queue may be shorter than a request.
+    """
+    results: dict[int, Any] = {}
+    began = time.monotonic()
+
+    async def send(row: int) -> None:
+        left = None if timeout is None else max(began + timeout - time.monotonic(), 0)
+        with contextlib.suppress(LimitExceeded):
+            results[row] = await client.acall(calls[row], timeout=left)
+
+    while (answered := len(results)) < len(calls):
+        tasks = [asyncio.create_task(send(row)) for row in range(len(calls)) if row not in results]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if len(results) == answered:
+            raise LimitExceeded
+    return [results[row] for row in range(len(calls))]
 
 
 def timeout_of(microseconds: object) -> float | None:

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from framelane.lane.values import Flattened
 from framelane.serving.kserve.model import Model
 from framelane.serving.kserve.status import Refusal, Status
 from framelane.serving.kserve.tensors import Array
+
+_MAX_TEXT_BYTES = 1_000_000  # A lane carries text beside the arrays, in 1 MiB with the keys.
 
 
 def to_calls(model: Model, inputs: dict[str, Array]) -> list[Any]:
@@ -39,6 +42,9 @@ def to_outputs(model: Model, results: list[Any], wanted: list[str]) -> dict[str,
 
 def _value(inputs: dict[str, Array]) -> Any:
     parts = {name: a.tolist() if a.dtype == object else a for name, a in inputs.items()}
+    texts = [part for name, part in parts.items() if inputs[name].dtype == object]
+    if texts and len(Flattened(texts).outline or b"") > _MAX_TEXT_BYTES:
+        raise Refusal("a request, or each of its rows, may have 1 MB of text", Status.TOO_LARGE)
     return parts if len(parts) > 1 else parts.popitem()[1]
 
 

@@ -99,7 +99,7 @@ class Result:
 
     def _rows(self, source: HostSource, path: Path, size: int) -> list[Any]:
         if source.shape[:1] != (size,):
-            raise ValueError(
+            raise TypeError(
                 f"the function returned an array of shape {source.shape}{_at(path)} for a batch of "
                 f"{size}. Its first axis must be the batch, without any padding rows."
             )
@@ -113,7 +113,7 @@ class Result:
         self, items: list[Any], path: Path, fetched: list[HostSource], size: int
     ) -> list[Any]:
         if len(items) != size:
-            raise ValueError(
+            raise TypeError(
                 f"the function returned a list of {len(items)}{_at(path)} for a batch of {size}, "
                 "but a list must hold one result for each request. If it lists a model's outputs, "
                 'return them in a tuple, or in a dict, as in {"boxes": boxes, "scores": scores}.'
