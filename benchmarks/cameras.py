@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _NAMES = ("door", "yard", "gate")
 _SIZE = (640, 360)
 _DEADLINE_S = 30
 _WARM_UP_KILLS = 5
-_SLACK = Footprint(descriptors=0, shared_kib=4 << 10, private_kib=8 << 10, gpu_mib=0)
+# A reader that is held up makes its lane's pool grow, by as many slots as it queues.
+_SLACK = Footprint(descriptors=0, shared_kib=32 << 10, private_kib=8 << 10, gpu_mib=0)
 
 
 class Viewers:
@@ -60,6 +62,15 @@ class Viewers:
         return found
 
 
+def _descriptors_beside_blocks(pid: int) -> int:
+    """The blocks of the pools count as shared memory."""
+    count = 0
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += "memfd:framelane-frames" not in os.readlink(link)
+    return count
+
+
 def run(kills: int, longest_outage_s: float) -> tuple[list[float], list[Footprint]]:
     """The times to resume, and what `pub` held at the start and after each kill."""
     chance, delays, footprints = random.Random(0), [], []
@@ -78,7 +89,8 @@ def run(kills: int, longest_outage_s: float) -> tuple[list[float], list[Footprin
             resumed = viewers.first_frames_after(time.monotonic_ns())
             delays += resumed if life else []  # The first also waits for Python to start.
             viewers.read_for(chance.uniform(0.3, 1.5))
-            footprints.append(Footprint.of([pub.pid], "cpu"))
+            footprint = Footprint.of([pub.pid], "cpu")
+            footprints.append(footprint._replace(descriptors=_descriptors_beside_blocks(pub.pid)))
             server.kill()
             viewers.read_for(chance.uniform(0.1, longest_outage_s))
     return delays, footprints
