@@ -9,14 +9,16 @@ import threading
 import time
 from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 from piping import finish, lasting_lines, pixels_of, published, times_of
-from support.clips import decoded, make_clip, picture
+from support.clips import assert_alike, decoded, make_clip, picture
 from support.commands import refusal, run_here, running
 from support.processes import DEADLINE_S, eventually
 
+import framelane as fl
 from framelane.sources.decoding import Settings, VideoError
 from framelane.sources.streams import Stream, keep_playing
 
@@ -284,3 +286,40 @@ def test_a_password_in_the_path_stays_out_of_messages(capsys):
         line = refusal(capsys, "pub", "cam", url)
     assert "password=...&channel=1" in line
     assert "hush" not in line
+
+
+def test_a_live_playlist_does_not_wait_out_the_segments_that_it_missed(server, tmp_path):
+    text = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n"
+    for start in (0, 9000, 18_000):
+        make_clip(tmp_path / f"{start}.ts", times_ms=range(start, start + 400, 40))
+        text += f"#EXTINF:0.4,\n{start}.ts\n"
+    (tmp_path / "live.m3u8").write_text(text)
+    received = published(f"{server.url}/live.m3u8", "--frames", 21)
+    assert times_of(received)[::10] == pytest.approx([0, 9, 18], abs=0.1)
+    assert received[-1].timestamp_ns - received[0].timestamp_ns < 15e9
+
+
+def test_a_live_stream_begins_at_a_key_frame_whatever_its_codec(server, tmp_path):
+    frame = av.VideoFrame.from_ndarray(picture(15), "rgb24")
+    with av.open(tmp_path / "late.mkv", "w", options={"live": "1"}) as late:
+        stream = late.add_stream("mpeg4", 25, {"g": "10"}, height=48, width=64)
+        packets = []
+        for frame.pts in range(20):
+            packets += stream.encode(frame)
+        late.mux([*packets[1:], *stream.encode()])
+    assert_alike(pixels_of(published(f"{server.url}/late.mkv")), [picture(15)] * 10)
+
+
+@pytest.mark.parametrize("route", ["tcp", "pipe"])
+def test_a_bare_stream_is_not_held_back(route):
+    noise = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+    Image.fromarray(noise).save(jpeg := io.BytesIO(), "JPEG")
+    with socket.create_server(("127.0.0.1", 0)) as listener, fl.Reader("cam", wait=False) as reader:
+        source = f"tcp://127.0.0.1:{listener.getsockname()[1]}" if route == "tcp" else "-"
+        with running("pub", "cam", source, stdin=subprocess.PIPE) as pub:
+            listener.settimeout(DEADLINE_S)
+            with listener.accept()[0].makefile("wb") if route == "tcp" else pub.stdin as sender:
+                sender.write(jpeg.getvalue() * 30)
+                sender.flush()
+                patience_s = 9 if route == "tcp" else DEADLINE_S  # Silence ends the look at 10.
+                assert reader.read(patience_s).array.shape == noise.shape

@@ -3,11 +3,13 @@ import struct
 import zlib
 
 import cv2
+import imagecodecs
 import numpy as np
 import OpenEXR
 import pytest
 import tifffile
 from PIL import Image, ImageOps
+from support import commands
 from support.arrays import assert_same, pattern
 from support.clips import assert_alike, picture
 
@@ -380,3 +382,26 @@ def test_a_pfm_may_have_colour_and_either_byte_order(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(VideoError, match="truncated"):
         read_image(path)
+
+
+def test_an_image_is_known_by_its_content_whatever_its_suffix(tmp_path):
+    depth = noise((64, 96), "uint16")
+    tifffile.imwrite(tmp_path / "a.svs", depth, tile=(32, 32))
+    Image.fromarray(depth).save(tmp_path / "b", "PNG")
+    for path in (tmp_path / "a.svs", tmp_path / "b"):
+        assert is_image(path)
+        assert_same(read_image(path), depth)
+
+
+@pytest.mark.parametrize("suffix", ["tga", "jp2", "avif", "jxl", "dng"])
+def test_other_stills_are_refused_and_not_left_to_ffmpeg(tmp_path, capsys, suffix):
+    path, pixels = tmp_path / f"a.{suffix}", noise((48, 64, 4))
+    if suffix == "dng":
+        with tifffile.TiffWriter(path) as tiff:
+            tiff.write(pixels[::8, ::8, :3], subfiletype=1, subifds=1)
+            tiff.write(pixels[..., 0], photometric="cfa")
+    elif suffix == "tga":
+        Image.fromarray(pixels).save(path)
+    else:
+        imagecodecs.imwrite(path, pixels)
+    assert "is unsupported" in commands.refusal(capsys, "pub", "cam", path)

@@ -171,6 +171,35 @@ def test_a_cut_shows_where_the_format_declares_no_length(tmp_path, name, codec):
     assert "is truncated" in refusal(path)
 
 
+@pytest.mark.parametrize("starts_ms", [(0, 3_600_000), (3_600_000, 0)])
+def test_joined_mpeg_ts_plays_on_where_its_clock_jumps(tmp_path, starts_ms):
+    with (tmp_path / "joined.ts").open("wb") as joined:
+        for start in starts_ms:
+            part = make_clip(tmp_path / "a.ts", times_ms=range(start, start + 400, 40))
+            joined.write(part.read_bytes())
+    times = [seconds for _, seconds in read_video(tmp_path / "joined.ts")]
+    assert times == pytest.approx(np.arange(20) / 25)
+
+
+def test_a_bare_stream_has_the_rate_that_it_declares(tmp_path):
+    with av.open(tmp_path / "a.h264", "w") as container:
+        stream = container.add_stream("libx264", 60, height=48, width=64)
+        for index in range(10):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(index), "rgb24")))
+        container.mux(stream.encode())
+    times = [seconds for _, seconds in read_video(tmp_path / "a.h264")]
+    assert times == pytest.approx(np.arange(10) / 60)
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "mp4", "flv", "h264", "hevc", "mjpeg"])
+def test_compressed_video_is_not_taken_for_raw_pixels(tmp_path, suffix):
+    codec = {"hevc": "libx265", "mjpeg": "mjpeg"}.get(suffix, "libx264")
+    pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+    clip = make_clip(tmp_path / f"a.{suffix}", codec=codec, pix_fmt=pix_fmt)
+    assert describes_itself(clip.read_bytes())
+    assert len(list(read_video(clip))) == 10
+
+
 def test_mpeg_ts_that_gains_a_stream_plays_to_its_end(tmp_path):
     silent = make_clip(tmp_path / "a.ts", times_ms=range(0, 30_000, 40)).read_bytes()
     with av.open(tmp_path / "b.ts", "w", options={"tables_version": "1"}) as container:

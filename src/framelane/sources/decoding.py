@@ -20,14 +20,21 @@ if TYPE_CHECKING:
 
 # Or FFmpeg holds back seconds of a live source to count its rate, and then gives them in a burst.
 LOW_DELAY = {"fpsprobesize": "0"}
+# A bare H.264, H.265 or MJPEG stream has no header, and FFmpeg would look at seconds of it.
+SHORT_LOOK = {"analyzeduration": "100000"}
 _FALLBACK_RATE = 25
 _KEY_FRAME_PATIENCE = 6  # Times the silence. Some cameras send key frames seldom.
 _NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS.
+_CLOCK_MAY_JUMP = 0x200  # AVFMT_TS_DISCONT.
+_JUMP_S = 10  # As FFmpeg's own command has it.
+# These give no picture until it is whole, which with intra refresh takes no key frame.
+_WAITING_DECODERS = ("h264", "hevc")
+SEGMENTED_FORMATS = {"hls", "dash"}  # These come seconds at a time, even when they are live.
 _COLOR_RANGES = {"limited": 1, "full": 2}
 # FFmpeg would play these as pictures of text.
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}
 # Other formats only guess their duration, so it says nothing about a missing end.
-_FORMATS_WITH_A_DURATION = {"mov", "matroska", "flv", "rtsp"}
+_FORMATS_WITH_A_DURATION = {"mov", "matroska", "flv", "mxf", "rtsp"}
 _DURATION_SLACK_S = 0.25
 _AVI_UNKNOWN_LENGTH = 1 << 30  # What FFmpeg declares when it writes to a pipe.
 # WebM keeps alpha beside the picture, where FFmpeg's own decoders do not look.
@@ -78,7 +85,7 @@ class Decoded(NamedTuple):
     """When to show it, counted from the first frame. It always grows, also across openings."""
     pixel_aspect: Fraction | None
     is_live: bool
-    """Whether the sender sets the pace."""
+    """Whether it is due at once, as when the sender sets the pace."""
 
 
 class Timeline:
@@ -92,12 +99,13 @@ class Timeline:
         self, video: Video, frames: Iterator["VideoFrame"], *, is_live: bool = False
     ) -> Iterator[Decoded]:
         stream = video.stream
-        gap, previous, is_first = _usual_gap(stream), None, True
+        gap, previous, is_first = usual_gap(video), None, True
         time_base, aspect = stream.time_base, stream.sample_aspect_ratio
         # AVI stores no presentation times, and FFmpeg's guesses are out of order with B-frames.
         is_avi = video.container.format.name == "avi"
         # As with a camera's MJPEG over HTTP, for which FFmpeg makes up 25 frames a second.
         is_unstamped = is_live and bool(video.container.format.flags & _NO_TIMESTAMPS)
+        may_jump = bool(video.container.format.flags & _CLOCK_MAY_JUMP)
         first_coded_aspect, pixel_aspect = None, aspect
         for frame in frames:
             # The decoder is some frames ahead, but its aspect changes only with a key frame.
@@ -108,12 +116,15 @@ class Timeline:
                 pixel_aspect = (aspect or coded) if coded == first_coded_aspect else coded
             ticks = frame.dts if is_avi else frame.pts
             # Raw streams have no stamps, and in joined files they start again.
+            has_jumped = False
             if ticks is not None and previous is not None and ticks > previous and time_base:
-                gap = (ticks - previous) * time_base
+                step = (ticks - previous) * time_base
+                has_jumped = may_jump and step > _JUMP_S + 2 * gap
+                gap = gap if has_jumped else step
             previous, arrival = ticks, time.monotonic_ns()
             if self._seconds is None:
                 self._seconds = Fraction()
-            elif is_unstamped or (is_first and is_live):  # An outage takes time too.
+            elif is_unstamped or (is_live and (is_first or has_jumped)):  # An outage takes time.
                 self._seconds += Fraction(max(arrival - self._last_arrival, 1), 10**9)
             else:
                 self._seconds += gap
@@ -131,12 +142,17 @@ def open_video(
         VideoError: it has no video that can be decoded.
         FFmpegError: it cannot be opened.
     """
+    from av.stream import Discard
+
     options = {**defaults, **settings.options}
     with settings.gpu or contextlib.nullcontext():
         container = open_input(place, options=options, hwaccel=nvdec_of(settings.gpu), **arguments)
     with container:
         if (stream := find_video(name, container)) is None:
             raise NotAVideo(f'"{name}" is not a video')
+        if container.format.name in SEGMENTED_FORMATS:  # Or every variant would be fetched.
+            for other in container.streams:
+                other.discard = other.discard if other is stream else Discard.all
         decoder = _decoder_for(stream, settings)
         is_url = isinstance(place, str) and "://" in place
         for key in settings.options:
@@ -244,7 +260,7 @@ def decode_whole(
         raise truncated(name, "no picture in it can be decoded")
     if container.format.name == "yuv4mpegpipe":  # Nothing follows its last whole frame.
         ends_mid_packet = reached_byte < length()
-    slack_s = _DURATION_SLACK_S + 2 * _usual_gap(stream)
+    slack_s = _DURATION_SLACK_S + 2 * usual_gap(video)
     if ends_mid_packet or reached_s + slack_s < _declared_seconds(container, stream):
         raise truncated(name, f"it breaks off after {frames} frames")
 
@@ -254,7 +270,7 @@ def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFra
     from av.error import ArgumentError, InvalidDataError, PatchWelcomeError
 
     name, container, stream, decoder = video
-    frame, patience_s = None, _KEY_FRAME_PATIENCE * silence_s
+    has_begun, patience_s = False, _KEY_FRAME_PATIENCE * silence_s
     last_heard = last_decoded = time.monotonic()
     for packet in _packets(container):
         # Sound may go on without pictures, and FFmpeg takes some timeouts for the end.
@@ -267,10 +283,12 @@ def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFra
             # A damaged header may also look like a wrong size, or like a feature that FFmpeg lacks.
             with contextlib.suppress(InvalidDataError, ArgumentError, PatchWelcomeError):
                 for frame in decoder.decode(packet):
-                    yield frame
-                    last_decoded = time.monotonic()
+                    has_begun = has_begun or frame.key_frame or decoder.name in _WAITING_DECODERS
+                    if has_begun:
+                        yield frame
+                        last_decoded = time.monotonic()
             last_heard = time.monotonic()
-    if frame is None:
+    if not has_begun:
         raise VideoError(f'"{name}" ended with no picture that can be decoded')
 
 
@@ -299,8 +317,11 @@ def truncated(name: object, symptom: str) -> VideoError:
     return VideoError(f'"{name}" is truncated or damaged: {symptom}')
 
 
-def _usual_gap(stream: "VideoStream") -> Fraction:
-    return 1 / Fraction(stream.average_rate or stream.guessed_rate or _FALLBACK_RATE)
+def usual_gap(video: Video) -> Fraction:
+    rates = [video.stream.average_rate, video.stream.guessed_rate]
+    if video.container.format.flags & _NO_TIMESTAMPS:  # Its average is made up.
+        rates.reverse()
+    return 1 / Fraction(rates[0] or rates[1] or _FALLBACK_RATE)
 
 
 def _declared_seconds(container: "InputContainer", stream: "VideoStream") -> float:

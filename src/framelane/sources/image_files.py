@@ -1,5 +1,6 @@
 """Decoding image files to their stored values, each format with a library that keeps them."""
 
+import contextlib
 import logging
 import math
 import re
@@ -16,6 +17,8 @@ from framelane.sources.decoding import VideoError, truncated
 MAX_PIXELS = 16384 * 16384
 _ORIENTATION_TAG = 274
 _PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[14]\s", re.S)
+# AVIF, HEIC and JPEG XL, which FFmpeg takes for video.
+_UNSUPPORTED_SIGNATURES = re.compile(rb"....(ftyp(avif|hei[cxms]|mif1)|JXL )|\xff\x0a", re.S)
 # Pillow has more, of which some start other programs.
 _PILLOW_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "PPM")
 _NETPBM_HEADER = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d{1,10})" * 3 + rb"\s")
@@ -71,6 +74,15 @@ def read_pages(path: Path, say: Say) -> Iterator[Page]:
             if isinstance(error, NotImplementedError | ImportError) or _LACKING.search(cause):
                 raise VideoError(f'"{path}" is unsupported: {cause}') from None
             raise truncated(path, cause) from None
+
+
+def begins_as_a_still(path: Path) -> bool:
+    """Also of a kind that is unsupported. JPEG and GIF do not count, since videos begin so too."""
+    with contextlib.suppress(OSError, NotImplementedError), path.open("rb") as file:
+        head = file.read(32)
+        if not head.startswith((b"\xff\xd8", b"GIF8")):
+            return bool(_UNSUPPORTED_SIGNATURES.match(head) or _decoder_for(head))
+    return False
 
 
 def is_animation(path: Path) -> bool:
@@ -226,6 +238,8 @@ def _tiff_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
         if len(pages) == 1 and tiff.series[0].is_truncated:
             raise NotImplementedError("it is a stack with one header for all of its pages")
         has_full_page = any(not page.aspage().is_reduced for page in pages)
+        if pages and not has_full_page and pages[0].subifds:
+            raise NotImplementedError("it is a camera's raw file, whose pages are only previews")
         for page in (each.aspage() for each in pages):
             if not (page.is_mask or (page.is_reduced and has_full_page)):
                 _check_size(

@@ -1,5 +1,6 @@
 """Still images as upright pictures, in the order that a person would count them."""
 
+import os
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from framelane.sources.conversion import Converted, convert
 from framelane.sources.decoding import VideoError
-from framelane.sources.image_files import Page, Say, is_animation, read_pages
+from framelane.sources.image_files import Page, Say, begins_as_a_still, is_animation, read_pages
 from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, form_of
 
 _SUFFIXES = (
@@ -23,10 +24,11 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 def is_image(path: Path) -> bool:
-    """An animated GIF by itself is a video, which has its own pace."""
-    return _has_image_suffix(path) and not (
-        path.suffix.lower() == ".gif" and path.is_file() and is_animation(path)
-    )
+    """An animated GIF or an .apng file by itself is a video, which has its own pace."""
+    suffix = path.suffix.lower()
+    if _has_image_suffix(path):
+        return not (suffix == ".gif" and os.path.isfile(path) and is_animation(path))
+    return suffix != ".apng" and os.path.isfile(path) and begins_as_a_still(path)
 
 
 def list_images(folder: Path) -> tuple[list[Path], list[Path]]:

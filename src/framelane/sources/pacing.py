@@ -16,6 +16,10 @@ class Pacer:
         self._speed, self._sleep = speed, sleep or time.sleep
         self._origin: float | None = None
 
+    def restart(self) -> None:
+        """The next `wait_until` sets the clock."""
+        self._origin = None
+
     def wait_until(self, seconds: float) -> None:
         """Sleep until the presentation time `seconds`. The first call sets the clock.
 

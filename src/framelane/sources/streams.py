@@ -5,6 +5,7 @@ FFmpeg waits for these without answering signals, so a command reads them on ano
 
 import errno
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from pathlib import Path
 from framelane._text import without_secrets
 from framelane.sources.decoding import (
     LOW_DELAY,
+    SEGMENTED_FORMATS,
+    SHORT_LOOK,
     Decoded,
     Refused,
     Settings,
@@ -22,6 +25,7 @@ from framelane.sources.decoding import (
     decode_whole,
     open_video,
     require_pyav,
+    usual_gap,
 )
 from framelane.sources.ffmpeg_log import watching_log
 from framelane.sources.tls import require_certificates
@@ -38,7 +42,7 @@ _OPTIONS = LOW_DELAY | {
     "m3u8_hold_counters": "1000000",
 }
 _RTSP_OPTIONS = {"analyzeduration": "1"}  # The server names the codecs, so no look is needed.
-_SEGMENTED_FORMATS = {"hls", "dash"}  # These come seconds at a time, even when they are live.
+_SKIP_S = 0.25
 # With these, FFmpeg reports a lost server as it does the end of a live stream.
 _ENDLESS_SCHEMES = ("rtsp", "rtmp", "rtp", "srt", "udp")
 _NO_CONNECTION = "the connection failed or broke off, or the server cannot seek in the file"
@@ -99,6 +103,8 @@ class Stream:
         defaults, patience_s = _OPTIONS | require_certificates(settings.ca_file), silence_s
         if scheme.startswith("rtsp"):
             defaults |= _RTSP_OPTIONS
+        elif scheme in ("tcp", "tls"):
+            defaults |= SHORT_LOOK
         elif scheme.startswith("http"):  # It may be a playlist, so time each connection instead.
             defaults["rw_timeout"] = str(round(silence_s * 1e6))
             patience_s *= _PLAYLIST_PATIENCE
@@ -111,7 +117,7 @@ class Stream:
             if self._is_live_playlist and video.container.duration:  # Only what it left behind.
                 raise VideoError(f'"{name}" has ended')
             self.is_recording = bool(video.container.duration)
-            is_segmented = video.container.format.name in _SEGMENTED_FORMATS
+            is_segmented = video.container.format.name in SEGMENTED_FORMATS
             self._is_live_playlist = is_segmented and not self.is_recording
             self.is_live = not (self.is_recording or is_segmented)
             frames = (
@@ -119,12 +125,16 @@ class Stream:
                 if self.is_recording
                 else decode_live(video, patience_s if is_segmented else silence_s)
             )
+            skip_s, last_s = _SKIP_S + 2 * float(usual_gap(video)), math.inf
             for decoded in self._timeline.place(video, frames, is_live=not self.is_recording):
                 log.check()
                 if self.is_recording and log.lost_segment:
                     break
                 self._played += self.is_recording
-                yield decoded._replace(is_live=self.is_live)
+                # While a gap of expired segments was waited out, as many more would expire.
+                has_skipped = self._is_live_playlist and decoded.seconds > last_s + skip_s
+                last_s = decoded.seconds
+                yield decoded._replace(is_live=self.is_live or has_skipped)
             log.check()
             if log.lost_playlist or (self.is_recording and log.lost_segment):
                 raise VideoError(f'"{name}" broke off: a part of it cannot be fetched')

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from framelane.sources.conversion import convert
 from framelane.sources.decoding import (
     LOW_DELAY,
+    SHORT_LOOK,
     TAIL_BYTES,
     Decoded,
     NotAVideo,
@@ -30,9 +31,15 @@ from framelane.sources.pixel_formats import RGB, Form
 from framelane.sources.tls import require_certificates
 
 _SIGNATURES = (b"ftyp", b"\x1a\x45\xdf\xa3", b"AVI ")  # MP4, Matroska and AVI.
-# y4m, NUT, and MPEG-TS that begins with a table. Raw pixels will not begin like these.
+# Raw pixels will not begin like these. First come H.264 and H.265, and then JPEG.
+_BARE_STREAM_SIGNATURES = re.compile(
+    rb"\0\0\0\x01([\x27Gg][BMXdnz\xf4]|@\x01\x0c|(\t|F\x01).\0{2,3}\x01)"
+    rb"|\xff\xd8\xff(\xe0..(JFIF|AVI1)|\xe1..Exif|\xfe..Lavc|\xdb\0[C\x84])",
+    re.DOTALL,
+)
+# y4m, NUT, Matroska, MP4, FLV, and MPEG-TS that begins with a table.
 _PIPE_SIGNATURES = re.compile(
-    rb"YUV4MPEG2 |nut/multimedia container"
+    rb"YUV4MPEG2 |nut/multimedia container|\x1a\x45\xdf\xa3|\0\0\0.ftyp|FLV\x01.\0\0\0\t"
     rb"|G@\x11[\x10-\x1f]\0B|G@\0[\x10-\x1f]\0\0\xb0|G@\0[\x30-\x3f].\0\xff{8}",
     re.DOTALL,
 )
@@ -76,6 +83,9 @@ def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterat
                 watching_log(str(path)) as log,
                 open_video(str(path), place, settings, defaults) as video,
             ):
+                is_still = re.fullmatch("image2|.*_pipe", video.container.format.name)
+                if is_still and video.decoder.name != "mjpeg":  # FFmpeg would change its values.
+                    raise VideoError(f'"{path}" is unsupported: it is a {video.decoder.name} image')
                 frames = decode_whole(video, length=lambda: path.stat().st_size)
                 for decoded in timeline.place(video, frames):
                     log.check()
@@ -94,7 +104,7 @@ def describes_itself(head: bytes) -> bool:
     # MPEG-TS that is joined midway has only the G that begins each packet. So has a flat picture.
     starts = head[::188]
     is_packets = len(starts) >= 7 and not starts.strip(b"G") and head.count(b"G") < len(head) / 16
-    return is_packets or bool(_PIPE_SIGNATURES.match(head))
+    return is_packets or bool(_PIPE_SIGNATURES.match(head) or _BARE_STREAM_SIGNATURES.match(head))
 
 
 def decode_pipe(pipe: io.BufferedReader, settings: Settings) -> Iterator[Decoded]:
@@ -104,6 +114,8 @@ def decode_pipe(pipe: io.BufferedReader, settings: Settings) -> Iterator[Decoded
 
     defaults = LOW_DELAY | require_certificates(settings.ca_file)
     defaults["protocol_whitelist"] = "none"  # A piped playlist reaches no file or server.
+    if _BARE_STREAM_SIGNATURES.match(pipe.peek(1)):
+        defaults |= SHORT_LOOK
     source, video = _Pipe(pipe), None
     try:
         with (

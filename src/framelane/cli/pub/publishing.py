@@ -105,6 +105,8 @@ class Publisher:
         for cue in cues:
             if self._stop.is_set():
                 return
+            if cue.is_live:
+                pacer.restart()
             if thinner and not thinner.keeps(cue.seconds):
                 if isinstance(cue.content, fl.Draft):
                     cue.content.discard()
