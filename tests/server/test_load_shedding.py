@@ -179,7 +179,7 @@ def test_a_greedy_client_starves_no_other(max_queue):
         gate.opened.set()
         assert future.result(PATIENCE_S) == "modest"
         concurrent.futures.wait(flood, PATIENCE_S)
-        assert gate.seen.index("modest") <= 2
+        assert gate.seen.index("modest") == 1
 
 
 @pytest.mark.parametrize("max_queue", [None, 4])
@@ -194,7 +194,7 @@ def test_a_greedy_client_does_not_take_the_turn_of_a_call_that_can_still_finish(
         gate.opened.set()
         assert future.result(PATIENCE_S) == "modest"
         concurrent.futures.wait(flood, PATIENCE_S)
-        assert gate.seen.index("modest") <= 2
+        assert gate.seen.index("modest") == 1
 
 
 def test_a_call_that_could_not_finish_in_time_makes_way():

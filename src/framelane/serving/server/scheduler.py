@@ -45,6 +45,7 @@ class Scheduler:
         self._given_back = collections.deque[Request]()
         self._sweep_by_ns = math.inf  # No request has an earlier deadline.
         self._has_departure = False
+        self._last_served = 0  # A client's id, which does not keep its memory.
         self._last_took_ns = self._run_ns = 0
 
     @property
@@ -267,6 +268,10 @@ class Scheduler:
 
     def _take_one(self) -> Request:
         client = next(iter(self._queues))
+        if id(client) == self._last_served and len(self._queues) > 1:  # Others have come since.
+            self._queues[client] = self._queues.pop(client)
+            client = next(iter(self._queues))
+        self._last_served = id(client)
         request, *rest = self._queues.pop(client)
         if rest:
             self._queues[client] = rest
