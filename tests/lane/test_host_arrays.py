@@ -145,6 +145,17 @@ def test_tensors_of_every_kind_can_be_written(writer, reader, torch):
         assert reader.read(5).array.tolist() == tensor.tolist()
 
 
+def test_a_tensor_with_no_memory_is_zeros_or_refused(writer, reader, torch):
+    x = torch.ones(6, requires_grad=True)
+    (slope,) = torch.autograd.grad(x.abs().sum(), x, create_graph=True)
+    (zeros,) = torch.autograd.grad(slope.sum(), x)
+    for tensor in (zeros, zeros[2:]):
+        writer.write(tensor)
+        assert reader.read(5).array.tolist() == [0] * len(tensor)
+    with pytest.raises((TypeError, RuntimeError, BufferError)):
+        torch.func.functionalize(lambda tensor: writer.write(tensor + 1))(torch.ones(6))
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_types_that_numpy_lacks_go_through_dlpack(writer, reader, torch, name):
     tensor = torch.arange(8.0).reshape(2, 4).to(getattr(torch, name)).T

@@ -83,7 +83,7 @@ def for_native_copy(data: Any) -> Any:
     """
     kind: type = type(data)
     export = _torch_exporter(kind)
-    if export and data.is_cpu and not data.is_conj() and not data.is_neg():
+    if export and data.is_cpu and not (data.is_conj() or data.is_neg() or data._is_zerotensor()):
         try:
             return export(data)
         except (RuntimeError, BufferError):  # Sparse, for one. `describe` says what is wrong.
@@ -124,6 +124,8 @@ def _from_dlpack(data: Any, stream: object) -> Source:
         data = data.detach()
     if hasattr(data, "resolve_conj"):  # torch defers these signs, and DLPack cannot carry them.
         data = data.resolve_conj().resolve_neg()
+    if hasattr(data, "_is_zerotensor") and data._is_zerotensor():  # Autograd's have no memory.
+        data = data.clone()
     device_type, ordinal = data.__dlpack_device__()
     if device_type in _DLPACK_HOST:
         capsule = _capsule(data)
@@ -159,6 +161,8 @@ def _capsule(data: Any, **stream: int) -> object:
 
 def _unpack(capsule: object) -> tuple[ElementType, StridedArray]:
     address, code, bits, lanes, shape, strides = _native.describe_dlpack(capsule)
+    if address == 0 and all(shape):
+        raise TypeError("this array has no memory of its own, as within a transform or a trace")
     element = dlpack_element_type(code, bits, lanes)
     in_bytes = [stride * element.itemsize for stride in strides]
     return element, StridedArray.of(address, element.itemsize, shape, in_bytes)
