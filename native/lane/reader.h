@@ -292,6 +292,8 @@ class Reader : public Resident, public std::enable_shared_from_this<Reader> {
   // A collector's answer to an inquiry.
   Status lane_status();
   uint64_t held();
+  // Whether a writer has max_bytes, and so may wait for a frame that is held.
+  bool is_capped();
   std::optional<Error> ending();
   Error timed_out(int64_t timeout_ns);
   // Frames that are held stay valid, except for views of an ivshmem lane.

@@ -324,6 +324,13 @@ uint64_t Reader::held() {
   return taken_ - released_;
 }
 
+bool Reader::is_capped() {
+  if (birth_.inherited()) return false;
+  std::lock_guard lock(lock_);
+  return std::any_of(connections_.begin(), connections_.end(),
+                     [](const auto& connection) { return connection->side_.lane_is_capped(); });
+}
+
 ReaderStatus Reader::status() {
   ReaderStatus status{};
   status.join = join;

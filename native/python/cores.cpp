@@ -156,6 +156,7 @@ void bind_reader_core(Module& module) {
                                                options, Callback(on_change));
                   })
       .def_prop_ro("held", &Reader::held)
+      .def_prop_ro("is_capped", &Reader::is_capped)
       .def_prop_ro("gpu", [](Reader& self) { return gpu_object(self.gpu()); })
       .def("is_ready", [](Reader& self) { return self.is_ready(); })
       .def("ending",

@@ -162,6 +162,32 @@ def test_a_leader_that_is_far_ahead_waits_and_loses_nothing(spawn, monkeypatch):
         assert times(soon(list, aligned)) == [(t,) for t in range(100)]
 
 
+def test_a_writer_with_max_bytes_does_not_wait_for_buffered_frames(lane):
+    camera, leader = lane("a")
+    with (
+        fl.Writer("b", max_bytes=3 * np.full(4, 0).nbytes) as imu,
+        fl.Reader("b") as samples,
+        fl.align(leader, tolerance=0, between=[samples]) as aligned,
+    ):
+        send(imu, *range(20))
+        send(camera, 19)
+        assert times(soon(next, aligned)) == (19, list(range(20)))
+
+
+def test_a_signals_handler_may_close_it_while_it_hands_out_a_tuple(lane, monkeypatch):
+    camera, leader = lane("a")
+    aligned, take = fl.align(leader, tolerance=0), align._Matcher._take_or_ask
+
+    def interrupted(*arguments):
+        send(camera, 1)  # The thread that reads it will want the lock.
+        aligned.close()
+        return take(*arguments)
+
+    monkeypatch.setattr(align._Matcher, "_take_or_ask", interrupted)
+    with pytest.raises(fl.Closed):
+        soon(list, aligned)
+
+
 def test_a_latest_leader_is_not_read_ahead(lane):
     (camera, leader), (ranger, other) = lane("a", mode="latest"), lane("b")
     with fl.align(leader, other, tolerance=0) as aligned:
@@ -191,18 +217,6 @@ def write_run(name, *times_ms):
         writer.wait_for_readers(timeout=20)
         send(writer, *times_ms)
         eventually(lambda: not writer.stats().readers[0].unread)
-
-
-def test_a_short_replay_that_loops_gives_the_same_tuples_each_time():
-    with contextlib.ExitStack() as stack:
-        cam, imu = (stack.enter_context(fl.Writer(name)) for name in ("cam", "imu"))
-        leader, samples = (stack.enter_context(fl.Reader(name)) for name in ("cam", "imu"))
-        aligned = stack.enter_context(fl.align(leader, tolerance=0.002, between=[samples]))
-        for _ in range(3):
-            send(imu, 5, 10, 15, 20)
-            send(cam, 10, 20)
-            tuples = [times(soon(next, aligned)) for _ in range(2)]
-            assert tuples == [(10, [5, 10]), (20, [15, 20])]
 
 
 def test_the_leaders_last_old_frames_do_not_use_up_a_new_run():
@@ -297,6 +311,7 @@ def test_dropping_it_gives_the_readers_back(lane):
         (lambda r: fl.align([r], tolerance=1), TypeError, "takes Readers"),
         (lambda r: fl.align(r, tolerance=1, between=r), TypeError, "list of Readers"),
         (lambda r: fl.align(r, r, tolerance=1), ValueError, "each reader once"),
+        (lambda r: fl.align(r, fl.Reader("b", collect=True), tolerance=1), ValueError, "collector"),
         (lambda r: fl.align(r, tolerance=None), TypeError, "number of seconds"),
         (lambda r: fl.align(r, tolerance=float("nan")), ValueError, "0 or more"),
     ],

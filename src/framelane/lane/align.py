@@ -61,6 +61,8 @@ def align(
         raise ValueError("align() takes each reader once. Open another for the same lane.")
     if any(reader._is_member for reader in readers):
         raise ValueError("align() needs whole lanes, and a member of a share gets only a part")
+    if any(reader._is_collector for reader in readers):
+        raise ValueError("align() needs one writer's times, and a collector mixes several")
     if isinstance(tolerance, str | bytes) or not hasattr(tolerance, "__float__"):
         raise TypeError("tolerance must be a number of seconds")
     if not tolerance >= 0:
@@ -145,25 +147,23 @@ class _Lane:
         self.is_latest = stats.mode == "latest"
         self._most_held = stats.max_held - 2  # One for the next read, and one for a busy GPU.
         self._last: tuple[int, int] | None = None
-        self._earliest_ns = math.inf  # Since the last restart.
 
     def read(self) -> Frame:
         """A frame that can be kept for as long as need be."""
         frame = self.reader.read(0)
-        if self.reader._core.held <= self._most_held:
+        core = self.reader._core
+        if core.held <= self._most_held and not core.is_capped:  # Or its writer would wait.
             return frame
         with frame:
             return frame._moved_to(frame._held().gpu)
 
     def restarts_with(self, frame: Frame) -> bool:
         """Whether time begins anew with this frame. It must see every frame."""
-        time_ns = frame.timestamp_ns
-        epoch, last_ns = self._last or (frame.epoch, time_ns)
-        self._last = frame.epoch, time_ns
-        restarts = time_ns <= last_ns - (_RESTART_NS if frame.epoch == epoch else 0)
-        restarts |= time_ns == self._earliest_ns < last_ns  # A replay that loops, however short.
-        self._earliest_ns = time_ns if restarts else min(time_ns, self._earliest_ns)
-        return restarts
+        last, self._last = self._last, (frame.epoch, frame.timestamp_ns)
+        if last is None:
+            return False
+        epoch, time_ns = last
+        return frame.timestamp_ns <= time_ns - (_RESTART_NS if frame.epoch == epoch else 0)
 
 
 class _Run(deque[Frame]):
@@ -309,7 +309,7 @@ class _Matcher:
         self._count = self._nbytes = 0  # Of the frames in both.
         self._leader_read_at = time.monotonic()
         self._ending: Exception | None = None
-        self._is_stopped = False
+        self._is_stopped = self._owes_close = False
         self._threads = [
             threading.Thread(target=self._drain, args=(lane,), name="framelane-align", daemon=True)
             for lane in (self._leader, *self.followers)
@@ -326,6 +326,10 @@ class _Matcher:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
+        # A signal's handler may run within `take_or_ask`, and the threads need the lock to end.
+        self._owes_close = self._lock._is_owned()  # type: ignore[attr-defined]
+        if self._owes_close:
+            return
         call_locked(self._lock, self._discard_all)
         for thread in self._threads:
             thread.join()
@@ -334,7 +338,11 @@ class _Matcher:
         """Returns the next tuple or raises the ending. With None, `wake` has joined `askers`."""
         if os.getpid() != self._pid:
             raise Closed("this alignment belongs to the process that this one forked from")
-        return call_locked(self._lock, self._take_or_ask, wake)
+        try:
+            return call_locked(self._lock, self._take_or_ask, wake)
+        finally:
+            if self._owes_close:
+                self.close()
 
     def _take_or_ask(self, wake: Callable[[], None]) -> tuple[Any, ...] | None:
         self.askers.discard(wake)

@@ -59,7 +59,7 @@ class Reader(_native.ReaderBase):
     _address: Address
     _target: Gpu | None = None
     _fmvk: FmvkInput | None = None
-    _is_member = False
+    _is_member = _is_collector = False
     _is_writable = False
 
     def __init__(
@@ -105,11 +105,8 @@ class Reader(_native.ReaderBase):
         label = place.name, name, share or "", bool(collect)
         self._bind(core, Frame, label, None if device is None else ordinal_of(target))
         self._address, self._target, self._always_moves = place, target, always_moves
-        self._lane, self._is_member, self._is_writable = (
-            place.name,
-            share is not None,
-            bool(writable),
-        )
+        self._lane, self._is_writable = place.name, bool(writable)
+        self._is_member, self._is_collector = share is not None, bool(collect)
         try:
             if place.kind == "fmvk":
                 self._fmvk, self._is_polled = FmvkInput(place, core), True
