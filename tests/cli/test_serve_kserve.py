@@ -295,6 +295,7 @@ def test_a_request_may_have_more_rows_than_the_queue_but_not_any_text(serve):
     assert (status, "1 MB of text" in reply["error"]) == (413, True)
 
 
+@slow
 def test_a_full_queue_refuses_the_greedy_host_first(serve):
     served = serve("mine:gated", "--max-queue", "3")
     greedy = [served.send(INFER, body([0]))]

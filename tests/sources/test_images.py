@@ -16,6 +16,7 @@ from support.clips import assert_alike, picture
 from framelane.sources.decoding import VideoError
 from framelane.sources.images import is_image, list_images, read_images
 from framelane.sources.pixel_formats import RGB, Form
+from framelane.sources.video import read_video
 
 ORIENTATION_TAG = 274
 OWN = Form(None)
@@ -405,3 +406,27 @@ def test_other_stills_are_refused_and_not_left_to_ffmpeg(tmp_path, capsys, suffi
     else:
         imagecodecs.imwrite(path, pixels)
     assert "is unsupported" in commands.refusal(capsys, "pub", "cam", path)
+
+
+def test_joined_images_are_a_video(tmp_path):
+    with (tmp_path / "film.bin").open("wb") as file:
+        for index in range(3):
+            Image.fromarray(picture(index)).save(file, "PNG")
+    assert not is_image(tmp_path / "film.bin")
+    assert_alike(
+        (each.pixels for each in read_video(tmp_path / "film.bin")), map(picture, range(3))
+    )
+
+
+def test_every_page_of_a_tiff_in_ycbcr_becomes_rgb(tmp_path):
+    colours = [np.full((8, 12, 3), rgb, np.uint8) for rgb in ((200, 30, 90), (10, 99, 250))]
+    first, second = (Image.fromarray(each).convert("YCbCr") for each in colours)
+    first.save(tmp_path / "a.tif", save_all=True, append_images=[second], compression="packbits")
+    assert_alike((page.pixels for page in read_all(tmp_path / "a.tif")), colours)
+
+
+def test_a_cropped_exr_keeps_its_place_in_the_display_window(tmp_path):
+    depth, corners = noise((2, 3), "float32"), np.array([[[4, 1], [6, 2]], [[0, 0], [9, 5]]], "i4")
+    windows = dict(zip(["dataWindow", "displayWindow"], map(tuple, corners), strict=True))
+    path = write_exr(tmp_path / "a.exr", {"Z": depth}, **windows)
+    assert_same(read_image(path), np.pad(depth, [(1, 3), (4, 3)]))

@@ -181,6 +181,11 @@ def test_joined_mpeg_ts_plays_on_where_its_clock_jumps(tmp_path, starts_ms):
     assert times == pytest.approx(np.arange(20) / 25)
 
 
+def test_a_time_lapse_in_mpeg_ts_is_no_series_of_jumps(tmp_path):
+    clip = make_clip(tmp_path / "a.ts", times_ms=range(0, 150_000, 15_000))
+    assert np.diff([seconds for _, seconds in read_video(clip)])[1:] == pytest.approx(15)
+
+
 def test_a_bare_stream_has_the_rate_that_it_declares(tmp_path):
     with av.open(tmp_path / "a.h264", "w") as container:
         stream = container.add_stream("libx264", 60, height=48, width=64)

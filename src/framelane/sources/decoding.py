@@ -25,7 +25,7 @@ SHORT_LOOK = {"analyzeduration": "100000"}
 _FALLBACK_RATE = 25
 _KEY_FRAME_PATIENCE = 6  # Times the silence. Some cameras send key frames seldom.
 _NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS.
-_CLOCK_MAY_JUMP = 0x200  # AVFMT_TS_DISCONT.
+_FORMATS_WITH_JUMPS = {"mpegts", "mpeg", "hls"}
 _JUMP_S = 10  # As FFmpeg's own command has it.
 # These give no picture until it is whole, which with intra refresh takes no key frame.
 _WAITING_DECODERS = ("h264", "hevc")
@@ -105,7 +105,7 @@ class Timeline:
         is_avi = video.container.format.name == "avi"
         # As with a camera's MJPEG over HTTP, for which FFmpeg makes up 25 frames a second.
         is_unstamped = is_live and bool(video.container.format.flags & _NO_TIMESTAMPS)
-        may_jump = bool(video.container.format.flags & _CLOCK_MAY_JUMP)
+        may_jump, step = video.container.format.name in _FORMATS_WITH_JUMPS, gap
         first_coded_aspect, pixel_aspect = None, aspect
         for frame in frames:
             # The decoder is some frames ahead, but its aspect changes only with a key frame.
@@ -118,8 +118,8 @@ class Timeline:
             # Raw streams have no stamps, and in joined files they start again.
             has_jumped = False
             if ticks is not None and previous is not None and ticks > previous and time_base:
-                step = (ticks - previous) * time_base
-                has_jumped = may_jump and step > _JUMP_S + 2 * gap
+                last_step, step = step, (ticks - previous) * time_base
+                has_jumped = may_jump and step > _JUMP_S + 2 * last_step  # A time-lapse has none.
                 gap = gap if has_jumped else step
             previous, arrival = ticks, time.monotonic_ns()
             if self._seconds is None:
@@ -270,7 +270,8 @@ def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFra
     from av.error import ArgumentError, InvalidDataError, PatchWelcomeError
 
     name, container, stream, decoder = video
-    has_begun, patience_s = False, _KEY_FRAME_PATIENCE * silence_s
+    has_begun, patience_s = decoder.name in _WAITING_DECODERS, _KEY_FRAME_PATIENCE * silence_s
+    has_played = False
     last_heard = last_decoded = time.monotonic()
     for packet in _packets(container):
         # Sound may go on without pictures, and FFmpeg takes some timeouts for the end.
@@ -280,15 +281,15 @@ def decode_live(video: Video, silence_s: float = math.inf) -> Iterator["VideoFra
             raise VideoError(f'"{name}" has sent nothing that can be decoded for {patience_s:g} s')
         if packet is None or (packet.stream_index == stream.index and packet.size):
             decoder.open(strict=False)  # A wrong option is no damage.
+            has_begun = has_begun or (packet is not None and packet.is_keyframe)
             # A damaged header may also look like a wrong size, or like a feature that FFmpeg lacks.
             with contextlib.suppress(InvalidDataError, ArgumentError, PatchWelcomeError):
                 for frame in decoder.decode(packet):
-                    has_begun = has_begun or frame.key_frame or decoder.name in _WAITING_DECODERS
-                    if has_begun:
+                    if has_begun := has_begun or frame.key_frame:
                         yield frame
-                        last_decoded = time.monotonic()
+                        has_played, last_decoded = True, time.monotonic()
             last_heard = time.monotonic()
-    if not has_begun:
+    if not has_played:
         raise VideoError(f'"{name}" ended with no picture that can be decoded')
 
 

@@ -212,7 +212,7 @@ def _netpbm_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
         if values.size < count:
             raise ValueError("it ends before its last pixel")
         yield Page(values.reshape(shape), white=white)
-    if start == 0 or data[start:].strip():
+    if start == 0 or data[start:].strip(b"\0").strip():
         raise ValueError("a header cannot be read")
 
 
@@ -248,11 +248,25 @@ def _tiff_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
                 ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
                 if max(ends) > tiff.filehandle.size:
                     raise ValueError("it ends before its last pixel")
-                yield from _tiff_slices(page, say)
+                is_plain_ycbcr = page.photometric == 6 and page.compression not in (6, 7)
+                if is_plain_ycbcr and page.bitspersample == 8:
+                    yield _ycbcr_page(file, page.index)
+                else:
+                    yield from _tiff_slices(page, say)
         # tifffile takes a link to a missing page for the end.
         file.seek(pages.next_page_offset if pages else 0)
         if file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
             raise ValueError("a page is missing")
+
+
+def _ycbcr_page(file: BinaryIO, index: int) -> Page:
+    """FFmpeg writes video so. tifffile cannot convert it, and Pillow also turns it upright."""
+    from PIL import TiffImagePlugin
+
+    file.seek(0)
+    image = TiffImagePlugin.TiffImageFile(file)
+    image.seek(index)
+    return Page(np.asarray(image.convert("RGB")))
 
 
 def _tiff_slices(page: Any, say: Say) -> Iterator[Page]:
@@ -324,7 +338,18 @@ def _exr_pages(file: BinaryIO, say: Say) -> Iterator[Page]:
         names = _exr_channels(list(part.channels))
         if others := [name for name in part.channels if name not in names]:
             say(f"Passing over the EXR channels {others!r}.")
-        yield Page(np.dstack([part.channels[name].pixels for name in names]))
+        pixels = np.dstack([part.channels[name].pixels for name in names])
+        yield Page(_in_display_window(pixels, part.header))
+
+
+def _in_display_window(pixels: NDArray[Any], header: Any) -> NDArray[Any]:
+    """A renderer leaves out what is empty. Pixels beyond the window are kept too."""
+    (first, last), (begin, end) = (
+        np.array(header[key], np.int64) for key in ("dataWindow", "displayWindow")
+    )
+    (left, top), (right, bottom) = np.maximum([first - begin, end - last], 0).tolist()
+    _check_size(left + pixels.shape[1] + right, top + len(pixels) + bottom, pixels.shape[2])
+    return np.pad(pixels, [(top, bottom), (left, right), (0, 0)])
 
 
 def _exr_channels(names: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ from framelane.sources.conversion import Converted, convert
 from framelane.sources.decoding import VideoError
 from framelane.sources.image_files import Page, Say, begins_as_a_still, is_animation, read_pages
 from framelane.sources.pixel_formats import PIXEL_FORMATS, Form, form_of
+from framelane.sources.video import is_joined_images
 
 _SUFFIXES = (
     *("bmp", "exr", "gif", "jpeg", "jpg", "pbm", "pfm", "pgm"),
@@ -28,7 +29,9 @@ def is_image(path: Path) -> bool:
     suffix = path.suffix.lower()
     if _has_image_suffix(path):
         return not (suffix == ".gif" and os.path.isfile(path) and is_animation(path))
-    return suffix != ".apng" and os.path.isfile(path) and begins_as_a_still(path)
+    if suffix == ".apng" or not os.path.isfile(path):
+        return False
+    return begins_as_a_still(path) and not is_joined_images(path)
 
 
 def list_images(folder: Path) -> tuple[list[Path], list[Path]]:

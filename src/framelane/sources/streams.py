@@ -5,7 +5,6 @@ FFmpeg waits for these without answering signals, so a command reads them on ano
 
 import errno
 import itertools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -125,15 +124,16 @@ class Stream:
                 if self.is_recording
                 else decode_live(video, patience_s if is_segmented else silence_s)
             )
-            skip_s, last_s = _SKIP_S + 2 * float(usual_gap(video)), math.inf
+            step_s, last_s = float(usual_gap(video)), None
             for decoded in self._timeline.place(video, frames, is_live=not self.is_recording):
                 log.check()
                 if self.is_recording and log.lost_segment:
                     break
                 self._played += self.is_recording
                 # While a gap of expired segments was waited out, as many more would expire.
-                has_skipped = self._is_live_playlist and decoded.seconds > last_s + skip_s
-                last_s = decoded.seconds
+                limit_s = _SKIP_S + 2 * step_s
+                step_s = step_s if last_s is None else decoded.seconds - last_s
+                has_skipped, last_s = self._is_live_playlist and step_s > limit_s, decoded.seconds
                 yield decoded._replace(is_live=self.is_live or has_skipped)
             log.check()
             if log.lost_playlist or (self.is_recording and log.lost_segment):

@@ -1,6 +1,8 @@
 """Video files and pipes, decoded by PyAV."""
 
+import contextlib
 import io
+import itertools
 import os
 import re
 import stat
@@ -21,6 +23,7 @@ from framelane.sources.decoding import (
     Timeline,
     VideoError,
     decode_whole,
+    open_input,
     open_video,
     require_pyav,
     require_whole_packets,
@@ -44,6 +47,7 @@ _PIPE_SIGNATURES = re.compile(
     re.DOTALL,
 )
 _PIPE = "standard input"
+_IMAGE_FORMATS = re.compile("image2|.*_pipe")
 
 
 class Picture(NamedTuple):
@@ -83,8 +87,9 @@ def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterat
                 watching_log(str(path)) as log,
                 open_video(str(path), place, settings, defaults) as video,
             ):
-                is_still = re.fullmatch("image2|.*_pipe", video.container.format.name)
-                if is_still and video.decoder.name != "mjpeg":  # FFmpeg would change its values.
+                is_image = _IMAGE_FORMATS.fullmatch(video.container.format.name)
+                # FFmpeg would change its values.
+                if is_image and video.decoder.name != "mjpeg" and not is_joined_images(path):
                     raise VideoError(f'"{path}" is unsupported: it is a {video.decoder.name} image')
                 frames = decode_whole(video, length=lambda: path.stat().st_size)
                 for decoded in timeline.place(video, frames):
@@ -97,6 +102,18 @@ def decode_file(path: Path, settings: Settings, *, loop: bool = False) -> Iterat
             raise truncated(path, f'FFmpeg says "{error.strerror}"') from None
         if not loop:
             return
+
+
+def is_joined_images(path: Path) -> bool:
+    """Whether it is several images, one after the other, as FFmpeg's image2pipe writes them."""
+    from av import FFmpegError
+
+    place, options = f"file:{path.absolute()}", {"pattern_type": "none"}
+    with contextlib.suppress(FFmpegError), open_input(place, options=options) as container:
+        if _IMAGE_FORMATS.fullmatch(container.format.name):
+            pictures = (packet for packet in container.demux() if packet.size)
+            return len(list(itertools.islice(pictures, 2))) == 2
+    return False
 
 
 def describes_itself(head: bytes) -> bool:
