@@ -135,6 +135,7 @@ SHORTAGES = {
 
 def write_through_a_shortage(parent, limit):
     with fl.Writer("cam") as writer:
+        parent.send()  # A reader that was there first would still have a descriptor to send.
         writer.wait_for_readers(timeout=20)
         write_next(writer)
         with SHORTAGES[limit](), pytest.raises(fl.LimitExceeded, match=limit):
@@ -145,6 +146,7 @@ def write_through_a_shortage(parent, limit):
 @pytest.mark.parametrize("limit", SHORTAGES)
 def test_a_writer_that_runs_out_names_the_limit_and_goes_on(spawn, limit):
     child = spawn(write_through_a_shortage, limit)
+    child.receive()
     with fl.Reader("cam") as reader:
         assert [checked_seq(frame) for frame in reader] == [1, 2]
     child.result()
