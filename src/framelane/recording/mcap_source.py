@@ -187,11 +187,12 @@ class McapFile:
         last = offset + _affordable(size) - 1
         if any(os.pread(self._file.fileno(), 2, last)):  # Or the next record's opcode.
             return False
+        if opcode != Opcode.CHUNK:  # No message follows that needs it.
+            return True
         try:
-            records_inside = list(self._records_of_span(offset, size))
+            return not list(self._records_of_span(offset, size))
         except MALFORMED:
             return True
-        return opcode != Opcode.CHUNK or not records_inside  # Nothing follows that needs it.
 
     def _heads(self, offset: int) -> Iterator[tuple[int, int, int]]:
         """The opcode, offset and length of each whole record, with the file at its content."""

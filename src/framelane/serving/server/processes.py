@@ -243,18 +243,15 @@ class WorkerProcess:
                     self.device, failure = pickle.load(answers)
                 if failure is not None:
                     raise failure
-                _await_input(channel, process)
-                self._connect(channel)
+                self._connect(channel, process)
             except (ConnectionError, EOFError):
                 ending = describe_exit(process.wait(_PATIENCE_S))
                 raise PeerDied(f"a worker process {ending} as it started") from None
             yield process
 
-    def _connect(self, channel: Channel) -> None:
-        poll = select.poll()
-        poll.register(channel, select.POLLIN)
+    def _connect(self, channel: Channel, process: "subprocess.Popen[bytes]") -> None:
         while (received := wire.receive(channel)) is None:
-            poll.poll()
+            _await_input(channel, process)
         arguments = self._control, self._recipe.address, channel, *received
 
         def connect() -> None:
