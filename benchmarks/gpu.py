@@ -22,6 +22,7 @@ CASES = [
         {
             "framelane, default settings": gpu.LaneHandOff,
             "framelane, sleeping": partial(gpu.LaneHandOff, spin_us=0),
+            "framelane, through a capsule": gpu.CapsuleHandOff,
             "torch.multiprocessing": gpu.TorchHandOff,
             "floor: torch.from_dlpack alone": gpu.DlpackAlone,
             **HOLOSCAN_HAND_OFF,

@@ -38,6 +38,15 @@ class LaneHandOff(Contender):
         return frame.timestamp_ns
 
 
+class CapsuleHandOff(LaneHandOff):
+    """Given a capsule, torch does not look up its current stream, which a frame does not need."""
+
+    def receive(self) -> int:
+        frame = self.reader.read()
+        assert torch.from_dlpack(frame.__dlpack__()).is_cuda
+        return frame.timestamp_ns
+
+
 class DlpackAlone(Contender):
     """A floor: one process makes a tensor of the same frame again and again, with no hand-off."""
 

@@ -116,9 +116,11 @@ struct Driver {
   DriverCall<void*, int, void*> pointer_attribute{"cuPointerGetAttribute"};
   DriverCall<void**, unsigned> create_stream{"cuStreamCreate"};
   DriverCall<void*> destroy_stream{"cuStreamDestroy_v2"};
+  DriverCall<uintptr_t*, size_t, void*, void*> allocate_in_order{"cuMemAllocFromPoolAsync"};
   DriverCall<void*, void*> free_in_order{"cuMemFreeAsync"};
   DriverCall<uint64_t, const void*, size_t, void*> upload{"cuMemcpyHtoDAsync_v2"};
   DriverCall<void*, const void*, size_t, void*> copy_within{"cuMemcpyDtoDAsync_v2"};
+  DriverCall<void*, unsigned, size_t, void*> fill_words{"cuMemsetD32Async"};
   // Since CUDA 12.0.
   DriverCall<void*, unsigned long long*> id_of_stream{"cuStreamGetId", false};
   DriverCall<void*, unsigned long long*> id_of_context{"cuCtxGetId", false};

@@ -38,7 +38,8 @@ struct ReaderOptions {
   std::optional<std::string> share{};
   // For a collector: after how many writers it ends, or 0 for never.
   std::optional<int64_t> collect{};
-  bool writable = false;  // Frames are copies, unless they are edited in place.
+  bool writable = false;   // Frames are copies, unless they are edited in place.
+  bool feeds_gpu = false;  // The binding moves frames there, and the GPU then sets the pace.
   bool is_private = false;
 
   bool edits_in_place() const { return writable && (collect || is_private); }

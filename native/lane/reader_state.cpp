@@ -115,7 +115,7 @@ void Reader::start(std::unique_ptr<ReaderTransport> transport) {
 void Reader::adopt(std::shared_ptr<Connection> connection, uint64_t missed) {
   while (join.mode == Mode::kLatest && !connections_.empty()) forget(*connections_.front());
   count_missed(missed);
-  waiter_.expect_gpu(connection->is_on_gpu_);
+  waiter_.expect_gpu(connection->is_on_gpu_ || options.feeds_gpu);
   connection->missed_ = std::exchange(missed_, 0);
   has_had_writer_ = true;
   {

@@ -46,10 +46,11 @@ std::shared_ptr<Reader> open_any_reader(nb::handle address, const ReaderOptions&
 
 void init_options(ReaderOptions* self, const nb::bytes& name, uint32_t mode, int64_t depth,
                   int64_t max_held, int64_t latency_us, int64_t spin_ns, bool reconnect, bool copy,
-                  bool writable, std::optional<nb::bytes> share, std::optional<int64_t> collect) {
-  new (self) ReaderOptions{as_string(name), Mode{mode},       depth,     max_held,
-                           latency_us,      spin_ns,          reconnect, copy,
-                           Edits::kPrivate, as_string(share), collect,   writable};
+                  bool writable, bool feeds_gpu, std::optional<nb::bytes> share,
+                  std::optional<int64_t> collect) {
+  new (self) ReaderOptions{as_string(name), Mode{mode}, depth,    max_held,        latency_us,
+                           spin_ns,         reconnect,  copy,     Edits::kPrivate, as_string(share),
+                           collect,         writable,   feeds_gpu};
 }
 
 std::shared_ptr<Writer> open_any_writer(nb::handle address, int ordinal, uint64_t max_bytes,

@@ -50,29 +50,9 @@ void keep_owner(Lease& lease, GpuStream stream, nb::handle owner) {
   users.owners.swap(kept);  // Finalizers run only once the list is whole.
 }
 
-// Calls `action`, now or on another thread, once the GPU has finished with the bytes.
-void when_gpu_is_done(Lease& lease, std::function<void(bool succeeded)> action) {
-  GpuFence fence(lease.pending_work());
-  fence.pending() ? std::move(fence).then(std::move(action)) : action(true);
-}
-
 // The memory is unmapped only behind earlier fences.
 void make_fence(Lease& lease) {
   if (lease.users) when_gpu_is_done(lease, [](bool) {});
-}
-
-void free_scratch(Lease& lease) {
-  void* const own_stream = PyLong_AsVoidPtr(lease.lender);
-  const auto free_on = [context = lease.context, data = lease.data](void* stream) {
-    const InContext current(context);
-    return !is_being_captured(stream) && driver().free_in_order(data, stream) == kGpuSuccess;
-  };
-  if (!GpuFence::can_watch()) return;
-  const GpuWork work = gpu_use(lease).work();
-  const bool has_one_stream =
-      work.size() == 1 && !work[0].is_whole_context() && work[0].context == lease.context;
-  if (has_one_stream && free_on(work[0].handle)) return;
-  when_gpu_is_done(lease, [free_on, own_stream](bool) { free_on(own_stream); });
 }
 
 // `keep` lives as long as the lease does.
@@ -92,18 +72,6 @@ nb::object lend_part(nb::handle whole, uintptr_t address, nb::handle keep) {
   nb::object part = lend(*as_lease(whole).region, address, keep);
   as_lease(part).whole = &as_lease(whole.inc_ref());
   return part;
-}
-
-nb::object lend_foreign(uintptr_t address, size_t size, int ordinal, nb::handle keep) {
-  const auto region =
-      std::make_shared<Region>(static_cast<uint8_t*>(as_pointer(address)), size, gpu_at(ordinal));
-  return lend(*region, address, keep);
-}
-
-nb::object lend_scratch(uintptr_t address, size_t size, int ordinal, const nb::int_& own_stream) {
-  nb::object lease = lend_foreign(address, size, ordinal, own_stream);
-  as_lease(lease).give_back = free_scratch;
-  return lease;
 }
 
 nb::object lend_private(size_t size) {
@@ -174,7 +142,18 @@ void make_edits_private(Lease& lease, size_t size, int64_t time_ns) {
   lease.data = static_cast<uint8_t*>(lease.private_copy);
 }
 
+nb::object lend_foreign(uintptr_t address, size_t size, int ordinal, nb::handle keep) {
+  const auto region =
+      std::make_shared<Region>(static_cast<uint8_t*>(as_pointer(address)), size, gpu_at(ordinal));
+  return lend(*region, address, keep);
+}
+
 GpuUse& gpu_use(Lease& lease) { return users_of(lease).use; }
+
+void when_gpu_is_done(Lease& lease, std::function<void(bool succeeded)> action) {
+  GpuFence fence(lease.pending_work());
+  fence.pending() ? std::move(fence).then(std::move(action)) : action(true);
+}
 
 void add_consumer(Lease& lease, void* handle) {
   const GpuStream stream = stream_from_handle(lease.context, handle);
@@ -203,7 +182,6 @@ void bind_lease(Module& module) {
   module.def("lend_foreign", lend_foreign);
   module.def("lend_private", lend_private);
   module.def("lend_part", lend_part);
-  module.def("lend_scratch", lend_scratch);
   module.def("name_stream", name_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("add_own_stream", add_own_stream, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("follow_users", follow_users);

@@ -46,11 +46,18 @@ struct Lease {
 
 nb::object new_lease(Lease*& lease);
 Lease& as_lease(nb::handle object);
+// Memory that no lane owns. `keep` lives as long as the lease does.
+nb::object lend_foreign(uintptr_t address, size_t size, int ordinal, nb::handle keep);
 
 // Moves `data`, whose `size` bytes are finished, to where in-place edits stay private.
 void make_edits_private(Lease& lease, size_t size, int64_t time_ns);
 
+// Where `view` lies in pinned memory, or null. It pins the region on first use.
+uint8_t* address_for_dma(Region& region, const Gpu& gpu, const uint8_t* view);
+
 GpuUse& gpu_use(Lease& lease);
+// Calls `action`, now or on another thread, once the GPU has finished with the bytes.
+void when_gpu_is_done(Lease& lease, std::function<void(bool succeeded)> action);
 // A DLPack consumer on `stream` follows the earlier ones, and is waited for in turn.
 void add_consumer(Lease& lease, void* stream);
 // Like order(), but where the GPU cannot be told to wait, this thread does.

@@ -9,7 +9,7 @@
 #include "os/copy.h"
 #include "os/headroom.h"
 #include "protocol/atomics.h"
-#include "python/support.h"
+#include "python/lease.h"
 
 namespace framelane {
 namespace {
@@ -48,14 +48,6 @@ std::shared_ptr<Region> map_block(const Descriptor& file, uint64_t size, uint64_
   return region;
 }
 
-uintptr_t pinned(Region& region, int ordinal, uintptr_t view) {
-  const auto* const host = dynamic_cast<HostRegion*>(&region);
-  uint8_t* address = nullptr;
-  const auto find = [&] { address = pinned_address(region, *gpu_at(ordinal), as_bytes(view)); };
-  host && !host->has_tried_pinning ? without_gil(find) : find();
-  return as_number(address);
-}
-
 void copy(uintptr_t to, uintptr_t from, size_t size) {
   const auto run = [&] { copy_frame(as_bytes(to), as_bytes(from), size); };
   size < kLongCopy ? run() : without_gil(run);
@@ -76,6 +68,14 @@ void store_word(uintptr_t address, uint64_t value) {
 }
 
 }  // namespace
+
+uint8_t* address_for_dma(Region& region, const Gpu& gpu, const uint8_t* view) {
+  const auto* const host = dynamic_cast<HostRegion*>(&region);
+  uint8_t* address = nullptr;
+  const auto find = [&] { address = pinned_address(region, gpu, view); };
+  host && !host->has_tried_pinning ? without_gil(find) : find();
+  return address;
+}
 
 void bind_memory(Module& module) {
   Class<Descriptor>(module, "Descriptor")
@@ -99,7 +99,10 @@ void bind_memory(Module& module) {
            [](const Region& self, uintptr_t view) {
              return as_number(self.shared_address(as_bytes(view)));
            })
-      .def("pinned_address", pinned)
+      .def("pinned_address",
+           [](Region& self, int ordinal, uintptr_t view) {
+             return as_number(address_for_dma(self, *gpu_at(ordinal), as_bytes(view)));
+           })
       .def_prop_ro("is_pinned",
                    [](Region& self) {
                      const auto* const host = dynamic_cast<HostRegion*>(&self);

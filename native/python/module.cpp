@@ -120,10 +120,10 @@ NB_MODULE(_native, bare_module) {
   module.attr("MAX_HELD") = kMaxHeld;
   module.attr("MAX_NAME_LENGTH") = kMaxNameLength;
 
-  for (const auto bind :
-       {bind_arrays, bind_callbacks, bind_cdr_scalars, bind_cores, bind_dlpack, bind_draft,
-        bind_gpu, bind_lease, bind_memory, bind_pc_samples, bind_reader, bind_referrers,
-        bind_sampler, bind_trace, bind_transport, bind_view, bind_wait, bind_writer}) {
+  for (const auto bind : {bind_arrays, bind_callbacks, bind_cdr_scalars, bind_cores, bind_dlpack,
+                          bind_draft, bind_gpu, bind_lease, bind_memory, bind_pc_samples,
+                          bind_reader, bind_referrers, bind_sampler, bind_scratch, bind_trace,
+                          bind_transport, bind_view, bind_wait, bind_writer}) {
     bind(module);
   }
 }

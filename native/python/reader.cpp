@@ -26,7 +26,7 @@ struct FrameObject {
   int64_t timestamp_ns, published_ns;
 };
 
-PyTypeObject* reader_type;
+PyTypeObject *reader_type, *frame_base;
 
 ReaderObject& opened_reader(PyObject* self) {
   auto& reader = *reinterpret_cast<ReaderObject*>(self);
@@ -104,6 +104,7 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
   if (reader.is_polled) {
     return traced(reader, call_hook(self, "_poll", nb::handle(timeout), nb::handle(stream)));
   }
+  reader.early_switch.note_asking();
   for (;;) {
     // These are made before the wait, and so while the writer is still at work.
     FrameObject* object;
@@ -118,6 +119,7 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
       set_error(exception_for(reader.core->timed_out(wait.timeout_ns)));
       return {};
     }
+    if (const Gpu* gpu = lease->hold.region->gpu) reader.early_switch.note_taken(*gpu);
     if (frame.layout) learn_layout(reader, *frame.layout, layout);
     object->writable = reader.core->options.writable;
     object->lane = Py_XNewRef(reader.lane);
@@ -394,6 +396,14 @@ PyMemberDef frame_members[] = {
 
 }  // namespace
 
+std::optional<FrameParts> as_gpu_frame(PyObject* object) {
+  if (!PyObject_TypeCheck(object, frame_base)) return {};
+  const FrameObject& frame = as_frame(object);
+  if (frame.on_host || !frame.lease || frame.meta) return {};
+  return FrameParts{nb::borrow(frame.lease), nb::borrow(frame.layout),
+                    nb::borrow(frame.encoded_meta), frame.timestamp_ns, frame.is_monotonic};
+}
+
 ReaderObject& as_reader(PyObject* object) {
   if (!PyObject_TypeCheck(object, reader_type)) raise(PyExc_TypeError, "expected a Reader");
   return opened_reader(object);
@@ -417,8 +427,8 @@ void bind_reader(Module& module) {
       slot(Py_tp_dealloc, frame_dealloc), slot(Py_tp_traverse, frame_traverse),
       {Py_tp_methods, frame_methods},     {Py_tp_getset, frame_properties},
       {Py_tp_members, frame_members},     {}};
-  add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots,
-           Py_TPFLAGS_HAVE_GC);
+  frame_base = add_type(module, "framelane._native.FrameBase", sizeof(FrameObject), frame_slots,
+                        Py_TPFLAGS_HAVE_GC);
 }
 
 }  // namespace framelane

@@ -32,6 +32,7 @@ void bind_pc_samples(Module& module);
 void bind_reader(Module& module);
 void bind_referrers(Module& module);
 void bind_sampler(Module& module);
+void bind_scratch(Module& module);
 void bind_trace(Module& module);
 void bind_transport(Module& module);
 void bind_view(Module& module);

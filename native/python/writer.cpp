@@ -1,8 +1,12 @@
 // Writer.write, and a Writer's making and dropping.
 #include "python/writer.h"
 
+#include <cstdlib>
+
+#include "cuda/driver.h"
 #include "os/copy.h"
 #include "profile/trace.h"
+#include "python/reader.h"
 #include "python/referrers.h"
 
 namespace framelane {
@@ -104,6 +108,47 @@ uint64_t write_dense(WriterObject& writer, const DenseFrame& dense, const Annota
   }
 }
 
+// A GPU frame of one array that no kernel can be changing, which leaves nothing to put in order
+// before its copy. Returns the seq, or 0 when it has to be left to a Draft.
+uint64_t write_gpu_frame(WriterObject& writer, const FrameParts& from, Annotations annotations,
+                         PyObject* timeout) {
+  Lease& source = as_lease(from.lease);
+  const Layout& layout = as_layout(from.layout.ptr());
+  const bool is_direct = GpuFence::can_watch() && !writer.drafts_only &&
+                         !std::getenv("FRAMELANE_GPU_ROUTE") &&
+                         (!writer.context || writer.context == source.context);
+  if (!is_direct || layout.is_named || layout.nbytes == 0 || (source.users && !source.is_frame)) {
+    return 0;
+  }
+  if (!annotations.encoded_meta.is_valid()) annotations.encoded_meta = from.encoded_meta;
+  if (!annotations.timestamp_ns) {
+    annotations.timestamp_ns = from.timestamp_ns;
+    annotations.is_monotonic = from.is_monotonic;
+  }
+  const Loan loan = loan_slot(writer, layout, timeout);
+  GpuWork work;
+  const auto give_back = [&] {
+    writer.core->abandon_draft();
+    writer.core->release_after(work, loan.slot);
+  };
+  try {
+    uint8_t* to = loan.slot.data();
+    if (!writer.context) to = address_for_dma(*loan.slot.block->region, *source.region->gpu, to);
+    if (!to) return give_back(), 0;
+    work.push_back({source.context, kDefaultStream});
+    gpu_use(source).add_own(work[0]);
+    without_gil([&] {
+      const InContext current(source.context);
+      check_gpu(driver().copy(to, source.data, layout.nbytes, kDefaultStream));
+    });
+    Outgoing frame(*writer.core, layout, annotations.meta(), python_caller());
+    return publish_frame(writer, frame, annotations, loan, Writer::Filled::kByWrite, work, true);
+  } catch (const std::exception&) {
+    give_back();
+    throw;
+  }
+}
+
 PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObject* keywords) {
   return guarded([&]() -> nb::object {
     static constexpr Signature<5> signature{
@@ -114,6 +159,9 @@ PyObject* write(PyObject* self, PyObject* const* args, Py_ssize_t given, PyObjec
     if (const auto array = as_dense_array(data)) {
       const DenseFrame frame{&*array, nullptr, 1, false, false};
       if (const uint64_t seq = write_dense(writer, frame, annotations, timeout))
+        return nb::int_(seq);
+    } else if (const auto frame = stream == Py_None ? as_gpu_frame(data) : std::nullopt) {
+      if (const uint64_t seq = write_gpu_frame(writer, *frame, annotations, timeout))
         return nb::int_(seq);
     }
     return writer.hook("_write_any", nb::handle(data),

@@ -100,3 +100,26 @@ def test_a_named_stream_may_itself_be_captured(torch):
             eventually(lambda: writer.stats().readers[0].held == 0)
     graph.replay()
     assert counter.item() == 2
+
+
+@pytest.mark.parametrize("flag", ["cudaStreamDefault", "cudaStreamNonBlocking"])
+def test_a_reader_that_launches_at_once_may_read_during_a_capture(torch, flag):
+    """Such a reader puts a fill of its own on the default stream."""
+    from cuda.bindings import runtime
+
+    total = torch.zeros(1 << 24, device="cuda")  # Adding to it outlasts the launch.
+    captured = runtime.cudaStreamCreateWithFlags(getattr(runtime, flag))[1]
+    with fl.Writer("cam", device="cuda") as writer, fl.Reader("cam") as reader:
+        for turn in range(1, 41):
+            writer.write(b"x")
+            torch.cuda.synchronize()
+            if is_capturing := turn % 5 == 0:
+                mode = runtime.cudaStreamCaptureMode(0)
+                assert not runtime.cudaStreamBeginCapture(captured, mode)[0]
+            assert reader.read(5).seq == turn
+            if is_capturing:
+                assert not runtime.cudaStreamEndCapture(captured)[0]
+            total.add_(1)
+            with contextlib.suppress(fl.Timeout):
+                reader.read(0)
+    assert total.unique().tolist() == [40]

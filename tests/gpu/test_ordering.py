@@ -5,7 +5,9 @@ That a call did not wait is shown by its stream being still busy afterwards.
 
 import time
 
+import numpy as np
 import pytest
+from support.arrays import values_in
 from support.gpu import occupy, warm_up
 from support.processes import eventually
 
@@ -54,6 +56,32 @@ def test_a_written_tensor_may_be_reused_at_once_in_stream_order(torch, spawn, de
         tensor.fill_(2)
         assert not side.query()
         assert child.receive() == {1}
+
+
+@pytest.mark.parametrize("origin", ["cuda", "cpu"])
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_a_written_frame_keeps_its_memory_until_it_is_copied(torch, origin, target):
+    warm_up(torch)
+    default = torch.cuda.default_stream()
+    with (
+        fl.Writer("in", device=origin) as source,
+        fl.Reader("in", device="cuda", mode="latest") as relay,
+        fl.Writer("out", device=target) as writer,
+        fl.Reader("out") as reader,
+    ):
+        for value in range(1, 5):
+            source.write(np.full(SIZE, value, "uint8"), meta=value)
+            frame = relay.read(5)
+            if is_warm := value > 2:  # The pool has grown and is pinned.
+                occupy(default, 1000)
+            writer.write(frame)
+            del frame
+            assert not (is_warm and default.query())
+            for _ in range(4):
+                source.write(np.zeros(SIZE, "uint8"))
+                relay.read(5)
+            with reader.read(5) as copy:
+                assert (copy.meta, values_in(copy)) == (value, [value])
 
 
 def test_frames_stay_in_order_when_a_later_one_finishes_first(torch):

@@ -16,6 +16,7 @@ from support.processes import eventually, wait_to_be_killed
 from support.programs import Program
 
 import framelane as fl
+from framelane import _native
 
 pytestmark = pytest.mark.gpu
 
@@ -193,7 +194,7 @@ def test_client_memory_is_pinned_once_and_the_next_batch_is_uploaded_ahead(torch
         assert list(caller._blocks.values()) == [region]
 
 
-def test_requests_are_uploaded_while_their_batch_fills(torch):
+def test_requests_are_uploaded_while_their_batch_fills(torch, monkeypatch):
     """Batches change in size and shape, so that some of the early copies are in vain."""
     shared = fl.Memory.create(1 << 20).array(1 << 16, "int32")
     options = {"device": "cuda", "max_batch": 3, "max_wait_us": 500e3}
@@ -219,8 +220,21 @@ def test_requests_are_uploaded_while_their_batch_fills(torch):
                 assert_same(reply["small"], array[:3] + 1)
                 assert_same(reply["whole"], array + 1)
 
+        def queue_uploads(targets, addresses, sizes, *rest):
+            status = real_queue_uploads(targets, addresses, sizes, *rest)
+            if shared.nbytes in sizes:
+                uploads.put(len(sizes))
+            return status
+
+        def edit_once_uploaded():
+            assert uploads.get(timeout=PATIENCE_S) == 1
+            torch.cuda.synchronize()
+            np.add(shared, 1, out=shared)
+
+        uploads, real_queue_uploads = queue.Queue(), _native.queue_uploads
+        monkeypatch.setattr(_native, "queue_uploads", queue_uploads)
         shared[:] = 0
-        replies = call_in_turn([shared] * 3, lambda: np.add(shared, 1, out=shared))
+        replies = call_in_turn([shared] * 3, edit_once_uploaded)
         assert [reply["whole"][-1] for reply in replies] == [1, 2, 3]
 
 

@@ -259,9 +259,9 @@ def test_a_kept_call_is_safe_from_changes_whatever_copy_says():
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x, "name": "door"}])
-def test_a_kept_call_outlasts_its_frame(wrap):
+def test_a_kept_call_outlasts_its_frame(wrap, device):
     with (
-        fl.Writer("cam") as writer,
+        fl.Writer("cam", device=device) as writer,
         fl.Reader("cam") as reader,
         fl.Client("m", wait=False) as client,
     ):

@@ -97,6 +97,7 @@ class Reader(_native.ReaderBase):
             share=share,
             collect=collect,
             writable=writable and (device is None or bool(collect)),
+            feeds_gpu=target is not None,
         )
         always_moves = (target is not None and transfer.staging_is_forced()) or (
             bool(writable) and device is not None and not collect
@@ -227,6 +228,7 @@ def reader_options(
     share: str | None = None,
     collect: bool | int = False,
     writable: bool = False,
+    feeds_gpu: bool = False,
 ) -> _native.ReaderOptions:
     """The core checks the ranges."""
     if mode not in _MODES:
@@ -240,7 +242,7 @@ def reader_options(
     numbers = operator.index(depth), operator.index(max_held), latency_us, spin_ns
     limited = (int(max(-(1 << 62), min(number, 1 << 62))) for number in numbers)
     encoded = encode_text(name, "a reader's name")
-    flags = bool(reconnect), bool(copy), bool(writable)
+    flags = bool(reconnect), bool(copy), bool(writable), feeds_gpu
     encoded_share = None if share is None else encode_text(share, "a share's name")
     return _native.ReaderOptions(
         encoded, _MODES.index(mode), *limited, *flags, encoded_share, writers

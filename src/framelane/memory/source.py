@@ -81,14 +81,21 @@ def for_native_copy(data: Any) -> Any:
 
     Native code takes the capsule in a microsecond, where `describe` needs twenty.
     """
+    return _torch_capsule(data, on_host=True) or data
+
+
+def _torch_capsule(data: Any, *, on_host: bool) -> object | None:
+    """Quicker than torch's __dlpack__, and orders no streams. None unless `data` is plain."""
     kind: type = type(data)
     export = _torch_exporter(kind)
-    if export and data.is_cpu and not (data.is_conj() or data.is_neg() or data._is_zerotensor()):
-        try:
-            return export(data)
-        except (RuntimeError, BufferError):  # Sparse, for one. `describe` says what is wrong.
-            pass
-    return data
+    if not export or data.is_cpu != on_host:
+        return None
+    if data.is_conj() or data.is_neg() or data._is_zerotensor():
+        return None
+    try:
+        return export(data)
+    except (RuntimeError, BufferError):  # Sparse, for one. __dlpack__ says what is wrong.
+        return None
 
 
 @functools.lru_cache(maxsize=64)
@@ -142,7 +149,9 @@ def _from_dlpack(data: Any, stream: object) -> Source:
         known = streams.current_of(library) if stream is None else streams.as_stream(stream)
         on = known or streams.Stream(streams.DEFAULT)
         # torch refuses a per-thread stream. That one follows the default stream anyway.
-        capsule = _capsule(data, stream=streams.DEFAULT if on.is_per_thread else on.handle)
+        handle = streams.DEFAULT if on.is_per_thread else on.handle
+        quick = _torch_capsule(data, on_host=False) if stream is None else None
+        capsule = quick or _capsule(data, stream=handle)
     element, array = _unpack(capsule)
     source = GpuSource(element, array.shape, array, gpu, on, capsule)
     if known is None:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from framelane import _native
 from framelane.memory.cuda import copies, scratch, streams
 from framelane.memory.cuda.driver import Gpu
-from framelane.memory.cuda.errors import check
 from framelane.memory.layout import Layout
 from framelane.memory.source import GpuSource, HostSource, Source
 
@@ -88,13 +87,11 @@ def relocate(lease: _native.Lease, layout: Layout, gpu: Gpu | None) -> _native.L
         copy = _native.lend_private(size)
         _copy_to_host(copy.address, lease, lease.address, size)
         return copy
+    if source.gpu is None:
+        return scratch.upload(gpu, lease, size, may_queue=False)
 
     copy = scratch.lend(gpu, size)
     if size == 0:
-        return copy
-    if source.gpu is None:
-        address = source.pinned_address(gpu.ordinal, lease.address) or lease.address
-        copies.upload(gpu, copy.address, address, size)
         return copy
     _native.follow_users(lease, source.gpu.own_stream, False)
     if source.gpu is not gpu:
@@ -114,15 +111,8 @@ def queue_upload(
 
     The copy has a stream of its own, so that it overlaps with what `user` has queued.
     """
-    address = layout.size and lease.region.pinned_address(gpu.ordinal, lease.address)
-    if not address:
-        return relocate(lease, layout, gpu)
-    copy, own = scratch.lend(gpu, layout.size), streams.Stream(gpu.own_stream)
-    streams.queue_on(lease, gpu, own)
-    streams.queue_on(copy, gpu, own)
-    with gpu as cuda:
-        check(cuda.cuMemcpyHtoDAsync(copy.address, address, layout.size, own.handle))
-    streams.order_after(gpu, user.handle, own.handle)
+    copy = scratch.upload(gpu, lease, layout.size, may_queue=True)
+    streams.order_after(gpu, user.handle, gpu.own_stream)
     return copy
 
 

@@ -4,8 +4,6 @@ from typing import Any
 
 from framelane import _native
 
-OUT_OF_MEMORY = 2
-
 
 def check(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned beside its status, if any. Raises DeviceError."""

@@ -284,6 +284,6 @@ def _call_soon(loop: Any, callback: Callable[[], None]) -> None:
 def _kept(data: Any, meta: Any) -> tuple[Any, Any]:
     """The arguments of a call that has to wait, safe from later changes to them."""
     encoded = None if meta is None else encode_meta(meta)
-    if isinstance(data, Frame) and data.device == "cpu":  # It may be released meanwhile.
+    if isinstance(data, Frame):  # It may be released meanwhile.
         data, encoded = data.value, encoded or encoded_meta_of(data)
     return snapshot(data), None if encoded is None else msgspec.Raw(encoded)
