@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kStraightBackNs = 150'000;
 constexpr uint32_t kFillsForEvidence = 64, kRestAfterIdle = 7;
 
+thread_local bool has_used_frame = false;
+
 bool default_stream_is(const Gpu& gpu, int status) {
   const InContext current(gpu.context);
   return !is_being_captured(kDefaultStream) && driver().query_stream(kDefaultStream) == status;
@@ -24,18 +26,18 @@ void queue_fill(const Gpu& gpu) {
   static std::mutex mutex;
   static auto& words = *new std::unordered_map<const Gpu*, void*>;  // Threads outlive main().
   const InContext current(gpu.context);
-  if (is_being_captured(kDefaultStream)) return;
   std::lock_guard lock(mutex);
   const auto [entry, is_new] = words.try_emplace(&gpu);
   if (is_new) driver().allocate(&entry->second, sizeof(uint32_t));
-  if (entry->second) driver().fill_words(entry->second, 0, 1, kDefaultStream);
+  if (!entry->second || is_being_captured(kDefaultStream)) return;
+  driver().fill_words(entry->second, 0, 1, kDefaultStream);
 }
 
 }  // namespace
 
 void EarlySwitch::note_taken(const Gpu& gpu) {
   if (!GpuFence::can_watch()) return;
-  was_idle_at_taking_ = false;
+  has_used_frame = was_idle_at_taking_ = false;
   if (fills_left_ > 0) {
     --fills_left_;
     queue_fill(gpu);
@@ -46,9 +48,11 @@ void EarlySwitch::note_taken(const Gpu& gpu) {
   taken_ns_ = now_ns();
 }
 
+void EarlySwitch::note_use() { has_used_frame = true; }
+
 void EarlySwitch::judge_last_frame() {
   const Gpu& gpu = *std::exchange(gpu_, nullptr);
-  if (now_ns() - taken_ns_ > kStraightBackNs || !GpuFence::can_watch()) {
+  if (!has_used_frame || now_ns() - taken_ns_ > kStraightBackNs || !GpuFence::can_watch()) {
     fills_left_ = 0;
     was_busy_at_asking_ = false;
   } else if (rest_ > 0) {

@@ -10,7 +10,8 @@
 namespace framelane {
 
 // A needless fill costs other processes two switches, so it is kept to a reader that was seen to
-// leave work on the default stream and to come straight back. Zeros are its first state.
+// use its frame, leave work on the default stream and come straight back. Zeros are its first
+// state.
 class EarlySwitch {
  public:
   // The reader asks for its next frame.
@@ -19,6 +20,8 @@ class EarlySwitch {
   }
   // It has taken one, which lies on `gpu`.
   void note_taken(const Gpu& gpu);
+  // This thread has given out a frame's address. Our own copies to the host need no switch.
+  static void note_use();
 
  private:
   void judge_last_frame();

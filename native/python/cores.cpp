@@ -124,7 +124,8 @@ void bind_writer_core(Module& module) {
           [](Writer& self, double patience_s, const Writer::Failure& if_late) {
             self.close_until_exit(static_cast<int64_t>(patience_s * kSecond), if_late);
           },
-          nb::arg(), nb::arg().none());
+          nb::arg(), nb::arg().none())
+      .def("decide_ending", &Writer::decide_ending, nb::arg().none());
   module.def("allow_descriptors", allow_descriptors);
   module.def("outlast_shares", [] {
     without_gil([] {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "cuda/driver.h"
+#include "cuda/early_switch.h"
 #include "os/copy.h"
 #include "protocol/layout.h"
 
@@ -159,6 +160,7 @@ void add_consumer(Lease& lease, void* handle) {
   const GpuStream stream = stream_from_handle(lease.context, handle);
   const GpuWork earlier = lease.is_frame ? GpuWork{} : gpu_use(lease).work_before(stream);
   gpu_use(lease).add_lent(stream, lease.context);
+  if (lease.is_frame && stream.handle == kDefaultStream) EarlySwitch::note_use();
   if (!earlier.empty()) order_or_wait(earlier, {stream});
 }
 

@@ -119,7 +119,9 @@ nb::object next_frame(PyObject* self, PyObject* timeout, PyObject* stream) {
       set_error(exception_for(reader.core->timed_out(wait.timeout_ns)));
       return {};
     }
-    if (const Gpu* gpu = lease->hold.region->gpu) reader.early_switch.note_taken(*gpu);
+    if (const Gpu* gpu = lease->hold.region->gpu; gpu && stream == Py_None) {
+      reader.early_switch.note_taken(*gpu);
+    }
     if (frame.layout) learn_layout(reader, *frame.layout, layout);
     object->writable = reader.core->options.writable;
     object->lane = Py_XNewRef(reader.lane);

@@ -115,7 +115,10 @@ bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
   return search.has_found_all();
 }
 
-void bind_referrers(Module&) { self_name = PyUnicode_InternFromString("self"); }
+void bind_referrers(Module& module) {
+  self_name = PyUnicode_InternFromString("self");
+  module.def("is_dropped_with_traceback", is_dropped_with_traceback);
+}
 
 // A traceback keeps the variables of the functions that its exception ended, and Python offers no
 // way to ask about it while it is being freed. But its deallocator is then among our callers. In a

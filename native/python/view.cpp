@@ -1,4 +1,5 @@
 // The per-frame half of framelane's View. A GPU often idles until a kernel has this address.
+#include "cuda/early_switch.h"
 #include "python/arrays.h"
 
 namespace framelane {
@@ -72,6 +73,7 @@ PyObject* data_ptr(PyObject* self, PyObject*) {
   return guarded([&] {
     Lease& lease = as_lease(as_view(self).lease);
     if (lease.context) gpu_use(lease).add_unknown(lease.context);
+    if (lease.context && lease.is_frame) EarlySwitch::note_use();
     return owned(get_address(self, nullptr));
   });
 }

@@ -228,7 +228,7 @@ void end_dropped_lane(WriterObject& writer) {
   constexpr const char* kByError = "an error ended the code that held it, and nothing closed it";
   const bool by_error = is_dropped_with_traceback();
   if (!interpreter_is_running()) {
-    if (by_error) writer.core->decide_ending(kByError);
+    if (by_error && !writer.has_left_with) writer.core->decide_ending(kByError);
     return;
   }
   const nb::error_scope keep_current_error;
@@ -278,6 +278,7 @@ PyMemberDef members[] = {
     {"device", T_OBJECT, offsetof(WriterObject, device), READONLY, "\"cpu\" or \"cuda:N\"."},
     {"_core", T_OBJECT_EX, offsetof(WriterObject, core_object), READONLY, nullptr},
     {"_skipped", T_ULONGLONG, offsetof(WriterObject, skipped), 0, nullptr},
+    {"_has_left_with", T_BOOL, offsetof(WriterObject, has_left_with), 0, nullptr},
     {"_drafts_only", T_BOOL, offsetof(WriterObject, drafts_only), 0, nullptr},
     {}};
 

@@ -18,6 +18,7 @@ struct WriterObject {
   int64_t published_ns;  // Of the last frame.
   void* context;         // Null for a host lane.
   bool is_in_cycle;      // The collector has found it.
+  char has_left_with;    // A traceback that still has it may be that of a GeneratorExit.
   char drafts_only;      // The draft type has more to do on publishing, so write() must use it too.
 
   // Streams repeat their shape, so the last call's layout spares a call into Python.

@@ -37,6 +37,33 @@ def job_using_with(error):
     with opened():
         raise error
 
+def frames():
+    with opened():
+        while True:
+            yield
+
+def passed_on(generator):
+    for frame in generator():
+        yield frame
+
+def consume(error=None, generator=frames):
+    for _ in generator():
+        if error is None:
+            break
+        raise error
+
+def consume_by_name():
+    generator = frames()
+    for _ in generator:
+        raise OSError
+
+def survive(function, *args):
+    try:
+        function(*args)
+    except Exception:
+        pass
+    time.sleep(1)
+
 class Camera:
     def run(self, error):
         self.writer = opened()
@@ -71,6 +98,22 @@ CASES = {
     "job_using_with(OSError('\\x1b rtsp://me:secret@cam/ ' + 'é' * 999))": r"\\x1b (?!.*secret)",
     "job_using_with(SystemExit(0))": CLEAN,
     "job_using_with(KeyboardInterrupt())": CLEAN,
+    "consume()": CLEAN,
+    "consume(None, lambda: passed_on(frames)); time.sleep(60)": CLEAN,
+    "consume(lost)": "camera lost|its generator",
+    "consume(KeyboardInterrupt())": CLEAN,
+    "consume(SystemExit(0))": CLEAN,
+    "consume(SystemExit(3))": "status 3|its generator",
+    "survive(consume, OSError())": "its generator",
+    "survive(consume, OSError(), lambda: passed_on(frames))": "its generator",
+    "survive(lambda: list(1 / 0 for _ in frames()))": "its generator",
+    "survive(consume_by_name)": "its generator",
+    "child('fork', consume, SystemExit(0))": CLEAN,
+    "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",
+    "generator = frames(); next(generator); sys.exit(0)": CLEAN,
+    "generator = frames(); next(generator)": CLEAN,
+    "generator = frames(); next(generator); sys.exit(3)": "status 3",
+    "(lambda generator: (next(generator), sys.exit(0)))(frames())": CLEAN,
     "job()": CLEAN,
     "job(lost)": "RuntimeError: camera lost",
     "job(KeyboardInterrupt())": CLEAN,

@@ -111,15 +111,16 @@ def test_a_reader_that_launches_at_once_may_read_during_a_capture(torch, flag):
     captured = runtime.cudaStreamCreateWithFlags(getattr(runtime, flag))[1]
     with fl.Writer("cam", device="cuda") as writer, fl.Reader("cam") as reader:
         for turn in range(1, 41):
-            writer.write(b"x")
+            writer.write(np.ones(1, "float32"))
             torch.cuda.synchronize()
             if is_capturing := turn % 5 == 0:
                 mode = runtime.cudaStreamCaptureMode(0)
                 assert not runtime.cudaStreamBeginCapture(captured, mode)[0]
-            assert reader.read(5).seq == turn
+            frame = reader.read(5)
             if is_capturing:
                 assert not runtime.cudaStreamEndCapture(captured)[0]
-            total.add_(1)
+            total.add_(torch.from_dlpack(frame))
             with contextlib.suppress(fl.Timeout):
                 reader.read(0)
+            del frame
     assert total.unique().tolist() == [40]

@@ -61,6 +61,8 @@ def test_a_written_tensor_may_be_reused_at_once_in_stream_order(torch, spawn, de
 @pytest.mark.parametrize("origin", ["cuda", "cpu"])
 @pytest.mark.parametrize("target", ["cuda", "cpu"])
 def test_a_written_frame_keeps_its_memory_until_it_is_copied(torch, origin, target):
+    import cupy
+
     warm_up(torch)
     default = torch.cuda.default_stream()
     with (
@@ -73,7 +75,7 @@ def test_a_written_frame_keeps_its_memory_until_it_is_copied(torch, origin, targ
             source.write(np.full(SIZE, value, "uint8"), meta=value)
             frame = relay.read(5)
             if is_warm := value > 2:  # The pool has grown and is pinned.
-                occupy(default, 1000)
+                occupy(cupy.cuda.Stream.null, 1000)
             writer.write(frame)
             del frame
             assert not (is_warm and default.query())

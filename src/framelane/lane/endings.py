@@ -3,6 +3,8 @@
 import atexit
 import functools
 import gc
+import inspect
+import itertools
 import opcode
 import os
 import sys
@@ -10,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 
 from framelane import _native
 from framelane._native import WriterCore
@@ -27,6 +29,7 @@ _THREAD_ERROR_S = 1.0  # A writer that is dropped so soon after one was most lik
 _main_code: FrameType | None = None
 _is_exiting = False
 _thread_error = "", 0.0  # The last that ended a thread, and when.
+_undecided: dict[WriterCore, int] = {}  # Closed by an exception that Python hides, on that thread.
 
 
 def failure_of(error: BaseException | None) -> str | None:
@@ -38,6 +41,17 @@ def failure_of(error: BaseException | None) -> str | None:
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(failure_of, error.exceptions)), None)
     return None
+
+
+def end_if_consumer_raised(lane: WriterCore) -> None:
+    """For a `with` block in a generator that is being closed, which gets only GeneratorExit."""
+    if not (_native.is_dropped_with_traceback() or _is_consumer_raising()):
+        return
+    lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
+    # If it is Ctrl-C or sys.exit(0), the program's end will soon show that.
+    lane.close_until_exit(_PATIENCE_AFTER_END_S, "an error ended the loop over its generator")
+    _undecided[lane] = threading.get_ident()
+    _native.call_later(_PATIENCE_AFTER_END_S, functools.partial(_undecided.pop, lane, None))
 
 
 def end_dropped(lane: WriterCore, failure: str | None, is_in_cycle: bool) -> None:
@@ -79,8 +93,34 @@ def _note_thread_error(
         next_hook(details)
     finally:
         _thread_error = failure_of(details.exc_value) or "", time.monotonic()
+        for lane, thread in _undecided.copy().items():
+            if thread == threading.get_ident():
+                lane.decide_ending(failure_of(details.exc_value))
         if _open_lanes():  # The traceback may be in a cycle, and readers would wait on it.
             _native.call_later(_THREAD_ERROR_S / 10, gc.collect)
+
+
+def _is_consumer_raising() -> bool:
+    """Python hides that exception, but its traceback already has the consumer's instruction."""
+
+    def is_plain(frame: FrameType) -> bool:
+        return not frame.f_code.co_flags & inspect.CO_GENERATOR
+
+    consumers = []
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    for frame in itertools.dropwhile(is_plain, stack):
+        if _instruction_of(frame) not in ("YIELD_VALUE", "RESUME"):  # Or it too is being closed.
+            consumers.append(frame)
+        if is_plain(frame):
+            break
+    return any(
+        isinstance(entry, TracebackType) and entry.tb_lasti == entry.tb_frame.f_lasti
+        for entry in gc.get_referrers(*consumers)
+    )
+
+
+def _instruction_of(frame: FrameType) -> str:
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _open_lanes() -> list[WriterCore]:
@@ -114,7 +154,7 @@ def _outermost_main_frame() -> FrameType | None:
 def _main_code_has_raised() -> bool:
     if (code := _main_code) is None or _is_main_stack_hidden() or code is _outermost_main_frame():
         return False
-    return not opcode.opname[code.f_code.co_code[code.f_lasti]].startswith("RETURN")
+    return not _instruction_of(code).startswith("RETURN")
 
 
 if _native.IS_FREE_THREADED:  # The first writer may be on another thread.
@@ -165,9 +205,11 @@ def _close_after_threads() -> None:
 @atexit.register
 def _close_open_lanes() -> None:
     global _is_exiting
-    if not (lanes := _open_lanes()):
+    if not (lanes := _open_lanes()) and not _undecided:
         return
     ending = _known_exit()
+    for lane in list(_undecided) if ending is not None else ():
+        lane.decide_ending(failure_of(ending))
     # Garbage may hold the traceback of an error that a pool's worker caught. That of a sys.exit
     # would later pass for one.
     if _main_code_has_raised() if ending is None else isinstance(ending, SystemExit):

@@ -158,6 +158,9 @@ class Writer(_native.WriterBase):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._has_left_with = True  # First, since at exit even the builtins may be gone.
+        if isinstance(error, GeneratorExit):
+            endings.end_if_consumer_raised(self._core)
         self._close(endings.failure_of(error))
 
     def __repr__(self) -> str:
