@@ -7,10 +7,12 @@ import argparse
 import collections
 import contextlib
 import functools
+import mmap
 import os
 import queue
 import subprocess
 import tempfile
+import time
 from typing import Any
 
 import numpy as np
@@ -57,6 +59,38 @@ class Model:
         return scores
 
 
+class TimedModel(Model):
+    """Notes the microseconds of each graph, of the gap after it, and of its own launch."""
+
+    SPANS = np.frombuffer(mmap.mmap(-1, 1000 * 3 * 8)).reshape(-1, 3)  # The parent reads them.
+    LAG = 4  # So many batches later, a graph has ended.
+
+    def __init__(self, batch_sizes: list[int]) -> None:
+        super().__init__(batch_sizes)
+        event = functools.partial(torch.cuda.Event, enable_timing=True)
+        self.events = collections.deque((event(), event()) for _ in range(self.LAG))
+        self.stream, self.count = None, 0
+
+    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        called = time.perf_counter()
+        graph, images, scores = self.graphs[batch.shape[0]]
+        self.stream = self.stream or torch.cuda.current_stream()
+        begun, ended = self.events[0]
+        images.copy_(batch, non_blocking=True)
+        begun.record(self.stream)
+        graph.replay()
+        launch_ms = (time.perf_counter() - called) * 1e3
+        ended.record(self.stream)
+        self.events.rotate(-1)
+        self.count += 1
+        if self.count >= self.LAG:
+            (begun, ended), (following, _) = self.events[0], self.events[1]
+            following.synchronize()
+            spans_ms = begun.elapsed_time(ended), ended.elapsed_time(following), launch_ms
+            self.SPANS[self.count % len(self.SPANS)] = np.multiply(spans_ms, 1e3)
+        return scores
+
+
 def batch_sizes_for(largest: int) -> list[int]:
     return [*(size for size in (1, 2, 4, 8, 12, 24) if size < largest), largest]
 
@@ -75,12 +109,14 @@ class OwnContexts(Setup):
 class Ceiling(Setup):
     """One process, with its whole batch already in pinned memory."""
 
+    model = Model
+
     def __init__(self, clients: int) -> None:
         super().__init__(1)
         self.images_per_call = clients
 
     def connect(self, number: int) -> Call:
-        model = Model([self.images_per_call])
+        model = self.model([self.images_per_call])
         shape = (self.images_per_call, *IMAGE)
         batch = torch.randint(0, 256, shape, dtype=torch.uint8).pin_memory()
         return lambda image: model(batch).cpu().numpy()[0]
@@ -112,10 +148,11 @@ class QueueServer(Setup):
 
 
 class FramelaneServer(Setup):
+    model = Model
     stream: int | None = None
 
     def serve(self) -> None:
-        model = Model(batch_sizes_for(self.clients))
+        model = self.model(batch_sizes_for(self.clients))
         options = {"max_batch": self.clients, "stream": self.stream}
         with fl.Server("resnet", model, device="cuda", **options) as server:
             server.serve_forever()
@@ -166,11 +203,23 @@ def measure(name: str, setup: Setup, seconds: float) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def time_batches(clients: int, seconds: float) -> None:
+    print("\n| us, by CUDA events | The graph | The GPU idles | The function's launch |")
+    print("|---|--:|--:|--:|")
+    for kind in (Ceiling, FramelaneServer, TwoInFlight):
+        setup = kind(clients)
+        setup.model, TimedModel.SPANS[:] = TimedModel, np.nan
+        time_calls(setup, seconds, lambda: None)
+        spans = " | ".join(f"{us:,.0f}" for us in np.nanmedian(TimedModel.SPANS, axis=0))
+        print(f"| {kind.__name__} | {spans} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 12, 48], choices=[1, 12, 48])
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--no-peers", action="store_true", help="only framelane and the ceiling")
+    parser.add_argument("--events", action="store_true", help="also time 12 clients' batches")
     options = parser.parse_args()
 
     print(describe_machine(["numpy", "torch"]))
@@ -195,6 +244,8 @@ def main() -> None:
                 setups["a context per client"] = OwnContexts
             for name, kind in setups.items():
                 measure(name, kind(clients), options.seconds)
+        if options.events:
+            time_batches(12, options.seconds)
 
 
 if __name__ == "__main__":
