@@ -63,11 +63,11 @@ void copy_streaming(char* to, const char* from, size_t size) {
 constexpr Copier copy_streaming = copy_cached;
 #endif
 
-// A frame that stays in the cache is better left there for its readers. Even in 300 MB of cache,
-// that holds for 1080p and not for 4K.
+// A frame that stays in the cache is better left there for its readers. The limit is low because
+// the reported size may be that of many caches, and a reader on another one is then slowed.
 size_t streaming_threshold() {
   static const size_t threshold =
-      std::clamp<long>(sysconf(_SC_LEVEL3_CACHE_SIZE) / 8, 1 << 20, 8 << 20);
+      std::clamp<long>(sysconf(_SC_LEVEL3_CACHE_SIZE) / 8, 1 << 20, 4 << 20);
   return threshold;
 }
 
