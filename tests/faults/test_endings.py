@@ -46,6 +46,18 @@ def passed_on(generator):
     for frame in generator():
         yield frame
 
+def passed_on_by_name():
+    generator = frames()
+    for frame in generator:
+        yield frame
+
+def failing_stage():
+    for _ in frames():
+        yield 1 / 0
+
+def delegating():
+    yield from frames()
+
 def consume(error=None, generator=frames):
     for _ in generator():
         if error is None:
@@ -100,14 +112,18 @@ CASES = {
     "job_using_with(KeyboardInterrupt())": CLEAN,
     "consume()": CLEAN,
     "consume(None, lambda: passed_on(frames)); time.sleep(60)": CLEAN,
+    "consume(None, passed_on_by_name); time.sleep(60)": CLEAN,
+    "consume(None, delegating); time.sleep(60)": CLEAN,
+    "survive(consume, OSError(), delegating)": "its generator",
     "consume(lost)": "camera lost|its generator",
     "consume(KeyboardInterrupt())": CLEAN,
     "consume(SystemExit(0))": CLEAN,
     "consume(SystemExit(3))": "status 3|its generator",
     "survive(consume, OSError())": "its generator",
     "survive(consume, OSError(), lambda: passed_on(frames))": "its generator",
-    "survive(lambda: list(1 / 0 for _ in frames()))": "its generator",
-    "survive(consume_by_name)": "its generator",
+    "survive(list, failing_stage())": "its generator",
+    "consume_by_name()": "OSError",
+    "run(threading.Thread(target=consume_by_name)); time.sleep(60)": "OSError",
     "child('fork', consume, SystemExit(0))": CLEAN,
     "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",
     "generator = frames(); next(generator); sys.exit(0)": CLEAN,

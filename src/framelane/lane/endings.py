@@ -45,13 +45,15 @@ def failure_of(error: BaseException | None) -> str | None:
 
 def end_if_consumer_raised(lane: WriterCore) -> None:
     """For a `with` block in a generator that is being closed, which gets only GeneratorExit."""
-    if not (_native.is_dropped_with_traceback() or _is_consumer_raising()):
-        return
-    lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
-    # If it is Ctrl-C or sys.exit(0), the program's end will soon show that.
-    lane.close_until_exit(_PATIENCE_AFTER_END_S, "an error ended the loop over its generator")
-    _undecided[lane] = threading.get_ident()
-    _native.call_later(_PATIENCE_AFTER_END_S, functools.partial(_undecided.pop, lane, None))
+    # A traceback alone proves nothing: it may be that of an outer generator's GeneratorExit.
+    if (cause := _recent_thread_error()) and _native.is_dropped_with_traceback():
+        _close_unattended(lane, cause)
+    elif _is_consumer_raising():
+        lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
+        # If it is Ctrl-C or sys.exit(0), the program's end will soon show that.
+        lane.close_until_exit(_PATIENCE_AFTER_END_S, "an error ended the loop over its generator")
+        _undecided[lane] = threading.get_ident()
+        _native.call_later(_PATIENCE_AFTER_END_S, functools.partial(_undecided.pop, lane, None))
 
 
 def end_dropped(lane: WriterCore, failure: str | None, is_in_cycle: bool) -> None:
@@ -62,8 +64,7 @@ def end_dropped(lane: WriterCore, failure: str | None, is_in_cycle: bool) -> Non
         if _is_exiting:
             return  # The way that the process ends decides.
         failure = "it was collected in a reference cycle, and nothing closed it"
-    cause, moment = _thread_error
-    if failure is not None and cause and time.monotonic() - moment < _THREAD_ERROR_S:
+    if failure is not None and (cause := _recent_thread_error()):
         _close_unattended(lane, cause)
     elif failure is not None and _main_code_has_raised():  # What kept it is likely a sys.exit.
         _close_until_exit(lane)
@@ -98,6 +99,11 @@ def _note_thread_error(
                 lane.decide_ending(failure_of(details.exc_value))
         if _open_lanes():  # The traceback may be in a cycle, and readers would wait on it.
             _native.call_later(_THREAD_ERROR_S / 10, gc.collect)
+
+
+def _recent_thread_error() -> str:
+    cause, moment = _thread_error
+    return cause if time.monotonic() - moment < _THREAD_ERROR_S else ""
 
 
 def _is_consumer_raising() -> bool:
