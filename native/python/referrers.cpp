@@ -95,6 +95,58 @@ class Search {
   size_t known_ = 0;
 };
 
+// A function on the C stack. Python offers no way to ask about an object that is being freed, but
+// its deallocator is then among our callers.
+struct NativeCaller {
+  uintptr_t start;
+
+  template <class Function>
+  bool is(Function function) const {
+    return start == reinterpret_cast<uintptr_t>(function);
+  }
+
+  bool is_method(const PyTypeObject& type, std::string_view name) const {
+    const PyMethodDef* method = type.tp_methods;
+    while (method->ml_name && method->ml_name != name) ++method;
+    return is(method->ml_meth);
+  }
+
+  // A traceback keeps the variables of the functions that its exception ended. In a cycle, the
+  // collector may clear such a function's frame first.
+  bool frees_traceback() const {
+    return is(PyTraceBack_Type.tp_dealloc) || is(PyTraceBack_Type.tp_clear) ||
+           is(PyFrame_Type.tp_clear);
+  }
+};
+
+template <class Visit>
+void for_each_caller(Visit visit) {
+  const auto step = [](_Unwind_Context* caller, void* visit) {
+    (*static_cast<Visit*>(visit))(NativeCaller{_Unwind_GetRegionStart(caller)});
+    return _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(step, &visit);
+}
+
+// The outermost decides, since a generator's own GeneratorExit has a traceback too.
+const char* outermost_dropper(nb::type_object aclose_type) {
+  const auto& aclose = *reinterpret_cast<PyTypeObject*>(aclose_type.ptr());
+  const char* found = "";
+  for_each_caller([&](NativeCaller caller) {
+    if (caller.frees_traceback()) {
+      found = "traceback";
+    } else if (caller.is(PyGen_Type.tp_dealloc)) {
+      found = "deallocator";
+    } else if (caller.is(PyGen_Type.tp_finalize)) {
+      found = "finalizer";
+    } else if (caller.is_method(PyGen_Type, "close") || caller.is(aclose.tp_iternext) ||
+               caller.is_method(aclose, "send")) {
+      found = "close";
+    }
+  });
+  return found;
+}
+
 }  // namespace
 
 bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
@@ -117,23 +169,16 @@ bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
 
 void bind_referrers(Module& module) {
   self_name = PyUnicode_InternFromString("self");
-  module.def("is_dropped_with_traceback", is_dropped_with_traceback);
+  module.def("outermost_dropper", outermost_dropper);
+  module.def("generator_of", [](nb::handle frame) {
+    if (!PyFrame_Check(frame.ptr())) throw nb::type_error();
+    return owned(PyFrame_GetGenerator(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+  });
 }
 
-// A traceback keeps the variables of the functions that its exception ended, and Python offers no
-// way to ask about it while it is being freed. But its deallocator is then among our callers. In a
-// cycle, the collector may clear the function's frame first.
 bool is_dropped_with_traceback() {
-  const auto check = [](_Unwind_Context* caller, void* found) {
-    const auto is = [start = _Unwind_GetRegionStart(caller)](auto function) {
-      return start == reinterpret_cast<uintptr_t>(function);
-    };
-    *static_cast<bool*>(found) |= is(PyTraceBack_Type.tp_dealloc) ||
-                                  is(PyTraceBack_Type.tp_clear) || is(PyFrame_Type.tp_clear);
-    return _URC_NO_REASON;
-  };
   bool found = false;
-  _Unwind_Backtrace(check, &found);
+  for_each_caller([&](NativeCaller caller) { found |= caller.frees_traceback(); });
   return found;
 }
 

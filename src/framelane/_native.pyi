@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from collections.abc import Mapping as AnyMapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Generic, Literal, Self, SupportsIndex, TypeVar
 
 import numpy as np
@@ -27,7 +27,10 @@ MAX_NAME_LENGTH: int
 
 # Calls from the core into Python.
 
-def is_dropped_with_traceback() -> bool: ...
+def outermost_dropper(
+    aclose_type: type, /
+) -> Literal["", "traceback", "deallocator", "finalizer", "close"]: ...
+def generator_of(frame: FrameType, /) -> object: ...
 def call_later(seconds: float, function: Callable[[], object], /) -> None: ...
 def flush_log() -> None: ...
 def stop_callbacks() -> None: ...

@@ -13,7 +13,7 @@ from support.regions import BackingFile
 import framelane as fl
 
 PRELUDE = """
-import asyncio, concurrent.futures, gc, multiprocessing, sys, threading, time
+import asyncio, concurrent.futures, contextlib, gc, multiprocessing, sys, threading, time
 import framelane as fl
 
 def opened():
@@ -64,10 +64,89 @@ def consume(error=None, generator=frames):
             break
         raise error
 
-def consume_by_name():
+def consume_by_name(error=OSError, generator=frames):
+    generator = generator()
+    for _ in generator:
+        if error is None:
+            break
+        raise error
+
+def consume_closing(error=None, generator=frames):
+    with contextlib.closing(generator()) as generator:
+        consume(error, lambda: generator)
+
+def consume_in_cycle():
+    cycle = [frames()]
+    cycle.append(cycle)
+    consume(OSError, lambda: cycle[0])
+
+def failing_stage_by_name():
     generator = frames()
     for _ in generator:
-        raise OSError
+        yield 1 / 0
+
+def primed():
+    next(generator := frames())
+    return (frame for frame in generator)
+
+async def aframes():
+    with opened():
+        while True:
+            yield
+
+async def apassed_on():
+    async for frame in aframes():
+        yield frame
+
+async def apassed_on_by_name():
+    generator = aframes()
+    async for frame in generator:
+        yield frame
+
+async def made_async():
+    generator = frames()
+    for frame in generator:
+        yield frame
+
+async def aconsume(error=None, generator=aframes):
+    async for _ in generator():
+        if error is None:
+            break
+        raise error
+
+async def aconsume_by_name(error=None, generator=aframes):
+    generator = generator()
+    async for _ in generator:
+        if error is None:
+            break
+        raise error
+
+async def aconsume_closing(error=None, generator=aframes):
+    async with contextlib.aclosing(generator()) as generator:
+        await aconsume(error, lambda: generator)
+
+async def cancelled_in_loop():
+    async for _ in aframes():
+        asyncio.current_task().cancel()
+        await asyncio.sleep(60)
+
+async def beside_a_task(error):
+    async def write():
+        with opened():
+            await asyncio.sleep(60)
+
+    task = asyncio.create_task(write())
+    await asyncio.sleep(0)
+    if error is not None:
+        raise error
+
+def asurvive(function, *args):
+    async def main():
+        with contextlib.suppress(Exception, asyncio.CancelledError):
+            await function(*args)
+        await asyncio.sleep(60)
+
+    asyncio.run(main())
 
 def survive(function, *args):
     try:
@@ -124,6 +203,36 @@ CASES = {
     "survive(list, failing_stage())": "its generator",
     "consume_by_name()": "OSError",
     "run(threading.Thread(target=consume_by_name)); time.sleep(60)": "OSError",
+    "consume_by_name(SystemExit(0))": CLEAN,
+    "consume_by_name(KeyboardInterrupt)": CLEAN,
+    "consume_by_name(None, passed_on_by_name); time.sleep(60)": CLEAN,
+    "survive(consume_by_name)": "its generator",
+    "survive(consume_by_name, OSError, passed_on_by_name)": "its generator",
+    "survive(consume, OSError, passed_on_by_name)": "its generator",
+    "survive(list, failing_stage_by_name())": "its generator",
+    "survive(lambda: list(1 / 0 for _ in frames()))": "its generator",
+    "consume(None, primed); time.sleep(60)": CLEAN,
+    "survive(consume, OSError, primed)": "its generator",
+    "consume_closing(None, passed_on_by_name); time.sleep(60)": CLEAN,
+    "survive(consume_closing, lost, passed_on_by_name)": "camera lost",
+    "survive(consume_in_cycle); gc.collect(); time.sleep(60)": "reference cycle",
+    **{
+        f"asurvive({consumer}, {error}, {generator})": ending
+        for consumer in ("aconsume", "aconsume_by_name", "aconsume_closing")
+        for generator in ("aframes", "apassed_on", "apassed_on_by_name", "made_async")
+        for error, ending in [("None", CLEAN), ("OSError", "OSError|its generator")]
+    },
+    **{
+        f"asyncio.run({main}({error}))": ending
+        for main in ("aconsume", "aconsume_by_name", "beside_a_task")
+        for error, ending in [
+            ("None", CLEAN),
+            ("SystemExit(0)", CLEAN),
+            ("KeyboardInterrupt", CLEAN),
+            ("lost", "camera lost"),
+        ]
+    },
+    "asurvive(cancelled_in_loop)": CLEAN,
     "child('fork', consume, SystemExit(0))": CLEAN,
     "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",
     "generator = frames(); next(generator); sys.exit(0)": CLEAN,
@@ -176,7 +285,7 @@ def assert_ending(code, cause, address, tmp_path):
                 assert reader.read(30).seq == 1
                 with pytest.raises(fl.PeerDied if cause else fl.EndOfStream, match=cause):
                     reader.read(30)
-            if "sleep(60)" not in code:
+            if "sleep(60)" not in code and "asurvive" not in code:
                 program.wait(30)
         finally:
             program.kill()

@@ -3,20 +3,19 @@
 import atexit
 import functools
 import gc
-import inspect
-import itertools
-import opcode
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 
 from framelane import _native
 from framelane._native import WriterCore
 from framelane._text import storable, without_secrets
+from framelane.lane import generators
+from framelane.lane.generators import Drop
 
 # The exit status comes last of all, and an exit handler may be waiting for a reader to end. So the
 # readers are told after this long all the same: soon if the program ran to its end.
@@ -25,6 +24,7 @@ _PATIENCE_AFTER_SYS_EXIT_S = 5.0
 
 _PATIENCE_WITH_GPU_S = 10.0
 _THREAD_ERROR_S = 1.0  # A writer that is dropped so soon after one was most likely its victim.
+_LOOP_FAILED = "an error ended the loop over its generator"
 
 _main_code: FrameType | None = None
 _is_exiting = False
@@ -43,17 +43,21 @@ def failure_of(error: BaseException | None) -> str | None:
     return None
 
 
-def end_if_consumer_raised(lane: WriterCore) -> None:
-    """For a `with` block in a generator that is being closed, which gets only GeneratorExit."""
-    # A traceback alone proves nothing: it may be that of an outer generator's GeneratorExit.
-    if (cause := _recent_thread_error()) and _native.is_dropped_with_traceback():
-        _close_unattended(lane, cause)
-    elif _is_consumer_raising():
+def end_interrupted(lane: WriterCore, drop: Drop | None) -> None:
+    """For a `with` block that got GeneratorExit or a cancellation, which hide their reason."""
+    if (error := generators.error_leaving_with()) is not None:
+        _close_unattended(lane, failure_of(error))
+    elif drop is Drop.BY_ERROR:
         lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
         # If it is Ctrl-C or sys.exit(0), the program's end will soon show that.
-        lane.close_until_exit(_PATIENCE_AFTER_END_S, "an error ended the loop over its generator")
+        lane.close_until_exit(_PATIENCE_AFTER_END_S, _LOOP_FAILED)
         _undecided[lane] = threading.get_ident()
         _native.call_later(_PATIENCE_AFTER_END_S, functools.partial(_undecided.pop, lane, None))
+    elif drop is Drop.WITH_TRACEBACK:
+        end_dropped(lane, _LOOP_FAILED, False)
+    elif drop is Drop.IN_CYCLE:
+        end_dropped(lane, None, True)
+        _close_until_exit(lane)  # At exit it was left open.
 
 
 def end_dropped(lane: WriterCore, failure: str | None, is_in_cycle: bool) -> None:
@@ -106,29 +110,6 @@ def _recent_thread_error() -> str:
     return cause if time.monotonic() - moment < _THREAD_ERROR_S else ""
 
 
-def _is_consumer_raising() -> bool:
-    """Python hides that exception, but its traceback already has the consumer's instruction."""
-
-    def is_plain(frame: FrameType) -> bool:
-        return not frame.f_code.co_flags & inspect.CO_GENERATOR
-
-    consumers = []
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    for frame in itertools.dropwhile(is_plain, stack):
-        if _instruction_of(frame) not in ("YIELD_VALUE", "RESUME"):  # Or it too is being closed.
-            consumers.append(frame)
-        if is_plain(frame):
-            break
-    return any(
-        isinstance(entry, TracebackType) and entry.tb_lasti == entry.tb_frame.f_lasti
-        for entry in gc.get_referrers(*consumers)
-    )
-
-
-def _instruction_of(frame: FrameType) -> str:
-    return opcode.opname[frame.f_code.co_code[frame.f_lasti]]
-
-
 def _open_lanes() -> list[WriterCore]:
     return WriterCore.all_open(True)
 
@@ -160,7 +141,7 @@ def _outermost_main_frame() -> FrameType | None:
 def _main_code_has_raised() -> bool:
     if (code := _main_code) is None or _is_main_stack_hidden() or code is _outermost_main_frame():
         return False
-    return not _instruction_of(code).startswith("RETURN")
+    return not generators.instruction_of(code).startswith("RETURN")
 
 
 if _native.IS_FREE_THREADED:  # The first writer may be on another thread.

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from framelane import _native
-from framelane.lane import endings
+from framelane.lane import endings, generators
 from framelane.lane.address import Address, encode_text, parse_address, program_name, resolve_group
 from framelane.lane.fmvk import FmvkDraft, FmvkOutput
 from framelane.lane.frame import Contents, Draft, Frame
@@ -93,6 +93,7 @@ class Writer(_native.WriterBase):
         self._address = address
         self._fmvk = fmvk
         self._drafts_only = fmvk is not None
+        self._async_drops: generators.AsyncDrops | None = None
         self._sources: dict[int, object] = {}  # GPU arrays that queued copies read, by seq.
 
     async def awrite(
@@ -150,6 +151,7 @@ class Writer(_native.WriterBase):
         self._close(None)
 
     def __enter__(self) -> Self:
+        self._async_drops = generators.AsyncDrops()
         return self
 
     def __exit__(
@@ -159,8 +161,11 @@ class Writer(_native.WriterBase):
         traceback: TracebackType | None,
     ) -> None:
         self._has_left_with = True  # First, since at exit even the builtins may be gone.
-        if isinstance(error, GeneratorExit):
-            endings.end_if_consumer_raised(self._core)
+        if not self._core.is_closed and generators.is_interruption(error):
+            drop = self._async_drops.drop if self._async_drops else None
+            if drop is None and isinstance(error, GeneratorExit):
+                drop = generators.drop_of_closing()
+            endings.end_interrupted(self._core, drop)
         self._close(endings.failure_of(error))
 
     def __repr__(self) -> str:
@@ -176,6 +181,8 @@ class Writer(_native.WriterBase):
         finally:
             self._core.close(failure)
         self._sources.clear()
+        if self._async_drops is not None:
+            self._async_drops.stop()
         _native.flush_log()
 
     def _keep_until_copied(self, seq: int, sources: object) -> None:
