@@ -15,8 +15,6 @@ namespace {
 
 PyTypeObject* lease_type;
 
-void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
-
 void lease_dealloc(PyObject* self) {
   const BindingLock lock{};
   auto& lease = *reinterpret_cast<Lease*>(self);

@@ -8,8 +8,6 @@
 namespace framelane {
 namespace {
 
-void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
-
 uintptr_t allocate_scratch(size_t size, int ordinal, uintptr_t pool, uintptr_t stream) {
   const Gpu& gpu = *gpu_at(ordinal);
   uintptr_t address = 0;

@@ -45,6 +45,9 @@ nb::object exception_for(const Error& error);
 // Text that may hold a path, and so any bytes.
 nb::object as_text(std::string_view text);
 
+// Python passes addresses and handles as numbers.
+inline void* as_pointer(uintptr_t number) { return reinterpret_cast<void*>(number); }
+
 // An ordinal of -1 is the host.
 const Gpu* gpu_at(int ordinal);
 // The Python Gpu, or None.

@@ -60,3 +60,14 @@ def test_a_frame_that_may_be_edited_is_uploaded_at_once(torch):
         moved = frame.to("cuda", stream=side)
         frame.array[...] = 9
         assert np.unique(moved.copy()).tolist() == [7]
+
+
+def test_an_upload_that_does_not_fit_is_refused_and_harms_nothing():
+    from framelane.memory.cuda import scratch
+    from framelane.memory.cuda.driver import current_gpu
+
+    with pytest.raises(fl.LimitExceeded, match="is full"):
+        scratch.lend(current_gpu(), 1 << 40)
+    with fl.Writer("cam") as writer, fl.Reader("cam", device="cuda") as reader:
+        writer.write(np.arange(5))
+        assert reader.read(10).to("cpu").array.tolist() == [0, 1, 2, 3, 4]
