@@ -19,8 +19,8 @@
 namespace framelane {
 namespace {
 
-constexpr size_t kChunk = 256 << 10;
-constexpr size_t kBytesPerThread = 1 << 20;  // Less does not repay waking a thread.
+constexpr size_t kChunk = 128 << 10;
+constexpr size_t kBytesPerThread = 768 << 10;  // Less does not repay waking a thread.
 constexpr size_t kMaxThreads = 8;  // Leaves a large machine's other cores to the pipeline.
 constexpr int64_t kStallNs = 500'000, kRestPerStall = 200, kLongestRestNs = 2'000'000'000;
 constexpr uint64_t kCalmCopies = 32;  // A stall after so many is chance.
@@ -144,8 +144,14 @@ class Crew {
       job_ = &job;
       vacancies_ = helpers;
     }
-    wanted_.notify_one();
+    wake_two();
     return true;
+  }
+
+  // Helpers wake each other, which leaves the caller free to copy.
+  void wake_two() {
+    wanted_.notify_one();
+    wanted_.notify_one();
   }
 
   void help() {
@@ -156,8 +162,7 @@ class Crew {
       ++job.helping;
       const bool more = --vacancies_ > 0;
       lock.unlock();
-      // Helpers wake each other, which leaves the caller free to copy.
-      for (int i = 0; more && i < 2; ++i) wanted_.notify_one();
+      if (more) wake_two();
       job.work();
       job.helping.fetch_sub(1, std::memory_order_release);
     }
