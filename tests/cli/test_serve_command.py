@@ -118,6 +118,27 @@ def test_an_onnx_model_takes_batches_and_outlives_a_wrong_input(serve):
     assert "Calls: 21, failed: 1," in stop(process)
 
 
+def has_onnx_on_cuda():
+    runtime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
+    return "CUDAExecutionProvider" in runtime.get_available_providers()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [[], ["--processes", "2"]])
+def test_an_onnx_model_runs_on_cuda_with_cudnn(serve, options):
+    if not has_onnx_on_cuda():
+        pytest.skip("needs onnxruntime-gpu")
+    weights = "w = Constant<value = float[1, 1, 1, 2] {1, 2}>()"
+    save_model("(float[N, 1, 1, 3] x) => (float[N, 1, 1, 2] y)", f"{weights} y = Conv(x, w)")
+    process = serve("m.onnx", "--device", "cuda", "--max-batch", "8", *options)
+    rows = np.arange(60, dtype="float32").reshape(20, 1, 1, 3)
+    with fl.Client("model") as client:
+        replies = [client.submit(row) for row in rows]
+        results = np.stack([reply.result(60) for reply in replies])
+    assert_same(results, rows[..., :2] + 2 * rows[..., 1:])
+    assert "Calls: 20, failed: 0," in stop(process)
+
+
 def test_several_onnx_inputs_and_outputs_are_dicts(serve):
     save_model("(int64[2] a, int64[2] b) => (int64[2] s, int64[2] d)", "s = Add(a,b) d = Sub(a,b)")
     serve("m.onnx")
@@ -140,6 +161,8 @@ def test_several_onnx_inputs_and_outputs_are_dicts(serve):
     ],
 )
 def test_what_an_onnx_model_cannot_do_is_refused(options, expected):
+    if "cuda" in options and has_onnx_on_cuda():
+        pytest.skip("needs an onnxruntime without CUDA")
     save_model("(float[1, 3] x) => (float[1, 3] y)", "y = Neg(x)")
     assert expected in refusal("model", "m.onnx", *options)
 

@@ -1,7 +1,9 @@
 """An .onnx file as a server's function, run by ONNX Runtime."""
 
+import contextlib
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
@@ -103,8 +105,10 @@ def _open_session(path: Path, device: str, processes: int) -> Any:
         if _CUDA not in runtime.get_available_providers():
             raise DeviceError(
                 "this ONNX Runtime has no CUDA provider. Use --device cpu, or run: "
-                "pip uninstall onnxruntime && pip install onnxruntime-gpu"
+                'pip uninstall onnxruntime && pip install "onnxruntime-gpu[cuda,cudnn]"'
             )
+        with contextlib.redirect_stdout(sys.stderr):  # It prints what it cannot find.
+            runtime.preload_dlls()  # Or CUDA and cuDNN from pip would not be found.
         providers.insert(0, (_CUDA, {"device_id": int(ordinal or 0)}))
     options = runtime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
