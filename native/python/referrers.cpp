@@ -119,6 +119,7 @@ struct NativeCaller {
   }
 };
 
+// From the innermost outward.
 template <class Visit>
 void for_each_caller(Visit visit) {
   const auto step = [](_Unwind_Context* caller, void* visit) {
@@ -128,21 +129,15 @@ void for_each_caller(Visit visit) {
   _Unwind_Backtrace(step, &visit);
 }
 
-// The outermost decides, since a generator's own GeneratorExit has a traceback too.
-const char* outermost_dropper(nb::type_object aclose_type) {
+// Like is_dropped_with_traceback(), but that of an outer generator's GeneratorExit does not count.
+bool is_dropped_with_error(nb::type_object aclose_type) {
   const auto& aclose = *reinterpret_cast<PyTypeObject*>(aclose_type.ptr());
-  const char* found = "";
+  bool found = false;
   for_each_caller([&](NativeCaller caller) {
-    if (caller.frees_traceback()) {
-      found = "traceback";
-    } else if (caller.is(PyGen_Type.tp_dealloc)) {
-      found = "deallocator";
-    } else if (caller.is(PyGen_Type.tp_finalize)) {
-      found = "finalizer";
-    } else if (caller.is_method(PyGen_Type, "close") || caller.is(aclose.tp_iternext) ||
-               caller.is_method(aclose, "send")) {
-      found = "close";
-    }
+    const bool closes = caller.is(PyGen_Type.tp_finalize) ||
+                        caller.is_method(PyGen_Type, "close") || caller.is(aclose.tp_iternext) ||
+                        caller.is_method(aclose, "send");
+    found = caller.frees_traceback() || (found && !closes);
   });
   return found;
 }
@@ -169,7 +164,7 @@ bool is_kept_by_variables(PyObject* object, Py_ssize_t count, size_t budget) {
 
 void bind_referrers(Module& module) {
   self_name = PyUnicode_InternFromString("self");
-  module.def("outermost_dropper", outermost_dropper);
+  module.def("is_dropped_with_error", is_dropped_with_error);
   module.def("generator_of", [](nb::handle frame) {
     if (!PyFrame_Check(frame.ptr())) throw nb::type_error();
     return owned(PyFrame_GetGenerator(reinterpret_cast<PyFrameObject*>(frame.ptr())));

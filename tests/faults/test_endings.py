@@ -125,6 +125,13 @@ async def aconsume_closing(error=None, generator=aframes):
     async with contextlib.aclosing(generator()) as generator:
         await aconsume(error, lambda: generator)
 
+async def aconsume_in_cycle():
+    cycle = [aframes()]
+    cycle.append(cycle)
+    await aconsume(None, lambda: cycle[0])
+    cycle = None
+    gc.collect()
+
 async def cancelled_in_loop():
     async for _ in aframes():
         asyncio.current_task().cancel()
@@ -233,6 +240,7 @@ CASES = {
         ]
     },
     "asurvive(cancelled_in_loop)": CLEAN,
+    "asurvive(aconsume_in_cycle)": "reference cycle",
     "child('fork', consume, SystemExit(0))": CLEAN,
     "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",
     "generator = frames(); next(generator); sys.exit(0)": CLEAN,

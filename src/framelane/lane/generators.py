@@ -24,34 +24,37 @@ class Drop(enum.Enum):
     IN_CYCLE = enum.auto()
 
 
-class AsyncDrops:
-    """Watches the async generators that are running now. Their loop closes them only later."""
+class Watch:
+    """Made as `owner`'s block is entered, within whatever generators there are."""
 
-    def __init__(self) -> None:
-        self.drop: Drop | None = None
+    def __init__(self, owner: object) -> None:
+        # The collector clears one that has a callback before it closes any generator.
+        self._owner = weakref.ref(owner, id)
+        self._async_drop: Drop | None = None
+        # An event loop closes these only later, when nothing shows why they were dropped.
         self._finalizers = [
-            weakref.finalize(_native.generator_of(frame), self._note)
+            weakref.finalize(_native.generator_of(frame), self._note_async_drop)
             for frame in _stack()
             if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR
         ]
         for finalizer in self._finalizers:
             finalizer.atexit = False
 
+    def drop(self, interruption: BaseException | None) -> Drop | None:
+        """Call it as the block is left."""
+        if self._owner() is None:
+            return Drop.IN_CYCLE
+        if self._async_drop is None and isinstance(interruption, GeneratorExit):
+            return _drop_by(itertools.dropwhile(_is_plain, _stack()))
+        return self._async_drop
+
     def stop(self) -> None:
         for finalizer in self._finalizers:
             finalizer.detach()
 
-    def _note(self) -> None:
-        if _is_task_cancelled():
-            return
-        frames = _stack()
-        next(frame for frame in frames if frame.f_code is weakref.finalize.__call__.__code__)
-        self.drop = self.drop or _drop(frames, collector="")
-
-
-def drop_of_closing() -> Drop | None:
-    """Call it from a plain generator that has got GeneratorExit."""
-    return _drop(itertools.dropwhile(_is_plain, _stack()), collector="finalizer")
+    def _note_async_drop(self) -> None:
+        if self._async_drop is None and not _is_task_cancelled():
+            self._async_drop = _drop_by(itertools.islice(_stack(), 2, None))  # Past the finalizer.
 
 
 def is_interruption(error: object) -> bool:
@@ -75,14 +78,10 @@ def instruction_of(frame: FrameType) -> str:
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def _drop(frames: Iterator[FrameType], collector: str) -> Drop | None:
-    """`collector` is what the C stack shows when the garbage collector is the caller."""
-    dropper = _native.outermost_dropper(_ACLOSE_TYPE)
-    if dropper == collector:
-        return Drop.IN_CYCLE
-    if dropper == "traceback":
+def _drop_by(callers: Iterator[FrameType]) -> Drop | None:
+    if _native.is_dropped_with_error(_ACLOSE_TYPE):
         return Drop.WITH_TRACEBACK
-    return Drop.BY_ERROR if dropper == "deallocator" and _is_raising(frames) else None
+    return Drop.BY_ERROR if _is_raising(callers) else None
 
 
 def _is_raising(frames: Iterator[FrameType]) -> bool:
@@ -106,6 +105,7 @@ def _is_task_cancelled() -> bool:
 
 
 def _stack() -> Iterator[FrameType]:
+    """From the caller outward."""
     return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 

@@ -93,7 +93,7 @@ class Writer(_native.WriterBase):
         self._address = address
         self._fmvk = fmvk
         self._drafts_only = fmvk is not None
-        self._async_drops: generators.AsyncDrops | None = None
+        self._watch: generators.Watch | None = None
         self._sources: dict[int, object] = {}  # GPU arrays that queued copies read, by seq.
 
     async def awrite(
@@ -151,7 +151,7 @@ class Writer(_native.WriterBase):
         self._close(None)
 
     def __enter__(self) -> Self:
-        self._async_drops = generators.AsyncDrops()
+        self._watch = generators.Watch(self)
         return self
 
     def __exit__(
@@ -161,11 +161,8 @@ class Writer(_native.WriterBase):
         traceback: TracebackType | None,
     ) -> None:
         self._has_left_with = True  # First, since at exit even the builtins may be gone.
-        if not self._core.is_closed and generators.is_interruption(error):
-            drop = self._async_drops.drop if self._async_drops else None
-            if drop is None and isinstance(error, GeneratorExit):
-                drop = generators.drop_of_closing()
-            endings.end_interrupted(self._core, drop)
+        if self._watch and not self._core.is_closed and generators.is_interruption(error):
+            endings.end_interrupted(self._core, self._watch.drop(error))
         self._close(endings.failure_of(error))
 
     def __repr__(self) -> str:
@@ -181,8 +178,8 @@ class Writer(_native.WriterBase):
         finally:
             self._core.close(failure)
         self._sources.clear()
-        if self._async_drops is not None:
-            self._async_drops.stop()
+        if self._watch is not None:
+            self._watch.stop()
         _native.flush_log()
 
     def _keep_until_copied(self, seq: int, sources: object) -> None:
