@@ -89,6 +89,36 @@ def primed():
     next(generator := frames())
     return (frame for frame in generator)
 
+def consume_past_handler(generator=frames):
+    for _ in generator():
+        try:
+            1 / 0
+        except KeyError:
+            continue
+
+def stage_with_handler(divisor):
+    for _ in frames():
+        try:
+            yield 1 / divisor
+        finally:
+            gc.isenabled()
+
+def managed():
+    with contextlib.contextmanager(frames_once)():
+        while True:
+            yield
+
+def frames_once():
+    with opened():
+        yield
+
+@contextlib.contextmanager
+def falling_back():
+    try:
+        yield
+    except OSError:
+        consume()
+
 async def aframes():
     with opened():
         while True:
@@ -132,10 +162,52 @@ async def aconsume_in_cycle():
     cycle = None
     gc.collect()
 
+async def astage(source):
+    async for frame in source:
+        yield frame
+
 async def cancelled_in_loop():
     async for _ in aframes():
         asyncio.current_task().cancel()
         await asyncio.sleep(60)
+
+async def cancelled_in_plain_loop():
+    for _ in frames():
+        asyncio.current_task().cancel()
+        await asyncio.sleep(60)
+
+async def cancel_a_consumer():
+    async def consume(generator):
+        async for _ in generator:
+            await asyncio.sleep(60)
+
+    await asyncio.wait([task := asyncio.create_task(consume(aframes()))], timeout=0.1)
+    task.cancel()
+
+async def failed_by_a_thread():
+    async for _ in aframes():
+        await asyncio.to_thread(lambda: 1 / 0)
+
+async def failed_by_a_group():
+    async for _ in aframes():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.to_thread(lambda: 1 / 0))
+
+async def break_after_a_caught_error():
+    generator = aframes()
+    async for _ in generator:
+        with contextlib.suppress(ZeroDivisionError):
+            await asyncio.to_thread(lambda: 1 / 0)
+        break
+
+async def drain(generator):
+    async for _ in generator():
+        pass
+
+async def first_of(source):
+    async for frame in source:
+        yield frame
+        break
 
 async def beside_a_task(error):
     async def write():
@@ -239,7 +311,24 @@ CASES = {
             ("lost", "camera lost"),
         ]
     },
+    "survive(consume_past_handler)": "its generator",
+    "survive(list, stage_with_handler(0))": "its generator",
+    "consume(None, lambda: stage_with_handler(1)); time.sleep(60)": CLEAN,
+    "survive(consume, OSError, managed)": "its generator",
+    "consume(None, managed); time.sleep(60)": CLEAN,
+    "with falling_back(): raise OSError": CLEAN,
+    "survive(consume_closing, StopIteration)": CLEAN,
+    "asyncio.run(aconsume(None, lambda: astage(aframes())))": CLEAN,
+    "asurvive(aconsume, OSError, lambda: astage(aframes()))": "its generator",
     "asurvive(cancelled_in_loop)": CLEAN,
+    "asurvive(cancelled_in_plain_loop)": CLEAN,
+    "asurvive(cancel_a_consumer)": CLEAN,
+    "asyncio.run(cancel_a_consumer())": CLEAN,
+    "asurvive(failed_by_a_thread)": "its generator",
+    "asurvive(failed_by_a_group)": "its generator",
+    "asyncio.run(break_after_a_caught_error())": CLEAN,
+    "asurvive(drain, lambda: (1 / 0 async for _ in aframes()))": "its generator",
+    "asurvive(drain, lambda: first_of(aframes()))": CLEAN,
     "asurvive(aconsume_in_cycle)": "reference cycle",
     "child('fork', consume, SystemExit(0))": CLEAN,
     "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",

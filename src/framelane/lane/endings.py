@@ -14,8 +14,7 @@ from types import FrameType
 from framelane import _native
 from framelane._native import WriterCore
 from framelane._text import storable, without_secrets
-from framelane.lane import generators
-from framelane.lane.generators import Drop
+from framelane.lane.generators import Cause, Drop, instruction_at
 
 # The exit status comes last of all, and an exit handler may be waiting for a reader to end. So the
 # readers are told after this long all the same: soon if the program ran to its end.
@@ -43,19 +42,19 @@ def failure_of(error: BaseException | None) -> str | None:
     return None
 
 
-def end_interrupted(lane: WriterCore, drop: Drop | None) -> None:
+def end_interrupted(lane: WriterCore, cause: Cause) -> None:
     """For a `with` block that got GeneratorExit or a cancellation, which hide their reason."""
-    if (error := generators.error_leaving_with()) is not None:
-        _close_unattended(lane, failure_of(error))
-    elif drop is Drop.BY_ERROR:
+    if isinstance(cause, BaseException):
+        _close_unattended(lane, failure_of(cause))
+    elif cause is Drop.BY_ERROR:
         lane.wait_for_gpu(_PATIENCE_WITH_GPU_S)
         # If it is Ctrl-C or sys.exit(0), the program's end will soon show that.
         lane.close_until_exit(_PATIENCE_AFTER_END_S, _LOOP_FAILED)
         _undecided[lane] = threading.get_ident()
         _native.call_later(_PATIENCE_AFTER_END_S, functools.partial(_undecided.pop, lane, None))
-    elif drop is Drop.WITH_TRACEBACK:
+    elif cause is Drop.WITH_TRACEBACK:
         end_dropped(lane, _LOOP_FAILED, False)
-    elif drop is Drop.IN_CYCLE:
+    elif cause is Drop.IN_CYCLE:
         end_dropped(lane, None, True)
         _close_until_exit(lane)  # At exit it was left open.
 
@@ -141,7 +140,7 @@ def _outermost_main_frame() -> FrameType | None:
 def _main_code_has_raised() -> bool:
     if (code := _main_code) is None or _is_main_stack_hidden() or code is _outermost_main_frame():
         return False
-    return not generators.instruction_of(code).startswith("RETURN")
+    return not instruction_at(code, code.f_lasti).startswith("RETURN")
 
 
 if _native.IS_FREE_THREADED:  # The first writer may be on another thread.
