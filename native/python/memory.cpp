@@ -103,7 +103,7 @@ void bind_memory(Module& module) {
            [](Region& self, int ordinal, uintptr_t view) {
              return as_number(address_for_dma(self, *gpu_at(ordinal), as_bytes(view)));
            })
-      .def_prop_ro("is_pinned",
+      .def_prop_ro("is_pinned",  // For tests.
                    [](Region& self) {
                      const auto* const host = dynamic_cast<HostRegion*>(&self);
                      return host && host->pinned_address;

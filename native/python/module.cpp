@@ -117,6 +117,7 @@ NB_MODULE(_native, bare_module) {
   module.attr("MAX_NOTE_SIZE") = kMaxNoteSize;
   module.attr("MAX_ARRAYS") = kMaxArrays;
   module.attr("MAX_DIMENSIONS") = kMaxDimensions;
+  module.attr("MAX_READERS") = kMaxReaders;
   module.attr("MAX_HELD") = kMaxHeld;
   module.attr("MAX_NAME_LENGTH") = kMaxNameLength;
 

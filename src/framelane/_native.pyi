@@ -19,6 +19,7 @@ _Type = TypeVar("_Type", bound=type)
 IS_FREE_THREADED: bool
 ALIGNMENT: int
 MAX_NOTE_SIZE: int
+MAX_READERS: int
 MAX_HELD: int
 MAX_ARRAYS: int
 MAX_DIMENSIONS: int

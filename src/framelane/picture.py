@@ -14,6 +14,7 @@ from framelane.errors import Error
 
 # The matrices that meta can name, with their codes in ITU-T H.273, which are FFmpeg's too.
 COLOR_SPACES = {"bt601": 5, "bt709": 1, "bt2020": 9}
+MAX_PIXELS = 16384 * 16384  # Of a compressed image, which may expand without bound.
 _MAX_PIXEL_ASPECT = 16
 _YUV_FORMATS = ("nv12", "nv21", "yuv420p", "yuvj420p")
 # Where red, green and blue are in a pixel, by the start of FFmpeg's name for the format.
@@ -91,14 +92,14 @@ class History:
         return self._mask_votes > 0
 
 
-def to_rgb(
+def render(
     array: Any,
     meta: Any = None,
     max_size: tuple[int, int] | None = None,
     history: History | None = None,
     beside: Iterable[Any] = (),
-) -> NDArray[np.uint8]:
-    """`array` as a private, contiguous uint8 RGB array of shape (height, width, 3).
+) -> Rendering:
+    """`array` as private, contiguous uint8 RGB of shape (height, width, 3), and its reading.
 
     `array` is NumPy or a View on any device. The keys of docs/sources.md in `meta` are heeded
     where they fit the array, and the result has square pixels. Of a batch, the first picture is
@@ -109,17 +110,6 @@ def to_rgb(
     Raises:
         NotAPicture: the array's shape or type is no picture's.
     """
-    return render(array, meta, max_size, history, beside).pixels
-
-
-def render(
-    array: Any,
-    meta: Any = None,
-    max_size: tuple[int, int] | None = None,
-    history: History | None = None,
-    beside: Iterable[Any] = (),
-) -> Rendering:
-    """Like `to_rgb`, and also says how it read the array."""
     declared = meta.get("pix_fmt") if isinstance(meta, dict) else None
     shape, dtype = tuple(array.shape), str(array.dtype)
     pix_fmt = declared if isinstance(declared, str) else ""
@@ -160,7 +150,7 @@ def render(
 
 
 def is_picture(array: Any) -> bool:
-    """Whether `to_rgb` takes `array`. It looks at the shape and the type only."""
+    """Whether `render` takes `array`. It looks at the shape and the type only."""
     return _find_axes(tuple(array.shape), str(array.dtype)) is not None
 
 

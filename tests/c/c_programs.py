@@ -8,18 +8,12 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support.commands import command
+from support.commands import command, need
 from support.processes import DEADLINE_S
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
-
-
-def need(*programs):
-    for program in programs:
-        if shutil.which(program) is None:
-            pytest.skip(f"needs {program}")
 
 
 def succeed(*words, timeout=DEADLINE_S, **options):

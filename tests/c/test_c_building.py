@@ -11,8 +11,8 @@ from pathlib import Path
 import libframelane
 import numpy as np
 import pytest
-from c_programs import ROOT, STRICT, flags, installed, need, succeed
-from support.commands import refusal, run_here
+from c_programs import ROOT, STRICT, flags, installed, succeed
+from support.commands import need, refusal, run_here
 from support.processes import DEADLINE_S
 
 import framelane as fl

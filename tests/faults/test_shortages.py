@@ -11,6 +11,7 @@ from support.cgroups import memory_cgroup
 from support.peers import checked_seq, have_written, start_writer, write_next
 from support.processes import eventually
 from support.programs import Program
+from support.resources import allow_all_descriptors
 
 import framelane as fl
 
@@ -221,11 +222,6 @@ def test_a_writer_that_is_out_of_descriptors_is_not_called_absent(spawn, count):
     spawn(stay_short, count).receive()
     with pytest.raises(fl.Timeout, match="out of descriptors"):
         fl.Reader("cam", connect_timeout=0.05)
-
-
-def allow_all_descriptors():
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def fill_a_lane_with_readers(parent):

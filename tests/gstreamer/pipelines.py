@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from support.processes import DEADLINE_S, eventually
 
-NULL, READY, PAUSED, PLAYING = 1, 2, 3, 4
+NULL, PAUSED, PLAYING = 1, 3, 4
 _EOS, _ERROR = 1, 2
 _SECOND = 10**9
 _P, _TEXT, _INT, _U64 = c.c_void_p, c.c_char_p, c.c_int, c.c_uint64

@@ -32,6 +32,7 @@ from framelane.profile.cupti.buffer import (
 from framelane.profile.cupti.gpu import configuration, hardware_buffer_bytes, period_exponent
 from framelane.profile.cupti.subscriber import call_alone, kept_cubins, launching_calls
 from framelane.profile.cupti.symbols import NOWHERE, SourceLines, demangle
+from framelane.profile.methods import MAX_INTERVAL_US, MIN_INTERVAL_US
 from framelane.profile.records import PcCount
 
 COUNTERS = {
@@ -166,7 +167,7 @@ def test_rights_are_read_from_the_drivers_options(
 
 
 def test_an_interval_becomes_the_nearest_power_of_two_cycles_up_to_a_cap():
-    intervals = (cupti.MIN_INTERVAL_US, 250, 500, 10_000, cupti.MAX_INTERVAL_US)
+    intervals = (MIN_INTERVAL_US, 250, 500, 10_000, MAX_INTERVAL_US)
     assert [period_exponent(us, 1_980_000) for us in intervals] == [18, 19, 20, 20, 20]
 
 

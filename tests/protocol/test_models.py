@@ -4,7 +4,8 @@ import re
 import shutil
 
 import pytest
-from toolchain import HERE, need, succeed
+from support.commands import need
+from toolchain import HERE, succeed
 
 MODELS = {
     "fifo": ("slots.pml", "FRAMES=3 RING=2 POOL=3 MARKS=2 DEPTH=2"),

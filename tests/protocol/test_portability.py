@@ -1,7 +1,8 @@
 """The native core builds for aarch64, and its protocol needs nothing but a compiler."""
 
 import pytest
-from toolchain import C_API, COMMON, CORE, DEADLINE_S, NATIVE, need, succeed, write_unit
+from support.commands import need
+from toolchain import C_API, COMMON, CORE, DEADLINE_S, NATIVE, succeed, write_unit
 
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 STRICT = [*COMMON, f"-I{NATIVE}", "-Wall", "-Wextra", "-Werror"]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support.commands import need
 
 HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "native"
@@ -40,12 +41,6 @@ BASE = sources_in("protocol", "os", "cuda")
 LANE = sources_in("lane")
 CORE = [BASE, LANE, sources_in("transport")]
 C_API = sources_in("c")
-
-
-def need(*programs):
-    for program in programs:
-        if shutil.which(program) is None:
-            pytest.skip(f"needs {program}")
 
 
 def run(command, folder, extra_s=0):

@@ -8,14 +8,9 @@ import resource
 import pytest
 from servers import PATIENCE_S, Served, assert_doubles, firsts_of, number
 from support.processes import eventually
-from support.resources import descriptors, mapped_bytes
+from support.resources import allow_all_descriptors, descriptors, mapped_bytes
 
 import framelane as fl
-
-
-def allow_descriptors():
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def call_from_many(parent, values):
@@ -42,7 +37,7 @@ def test_256_clients_get_their_own_answers(spawn):
 
 
 def fill_the_server(parent):
-    allow_descriptors()
+    allow_all_descriptors()
     clients = [fl.Client("model") for _ in range(1024)]
     with pytest.raises(fl.LimitExceeded, match="1024 clients"):
         fl.Client("model")

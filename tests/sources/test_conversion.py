@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.clips import make_clip
 
-from framelane.picture import COLOR_SPACES, to_rgb
+from framelane.picture import COLOR_SPACES, render
 from framelane.sources.conversion import convert
 from framelane.sources.pixel_formats import Form
 
@@ -34,11 +34,11 @@ def test_colours_survive_by_way_of_any_format(space, color_range):
     tags = {"color_space": space, "color_range": color_range}
     for rgb in COLOURS:
         planes = yuv420p(rgb, space, color_range)
-        assert_colour(to_rgb(planes, {"pix_fmt": "yuv420p", **tags}), rgb)
+        assert_colour(render(planes, {"pix_fmt": "yuv420p", **tags}).pixels, rgb)
         frame = av.VideoFrame.from_ndarray(planes, "yuv420p")
         frame.colorspace, frame.color_range = COLOR_SPACES[space], 1 + (color_range == "full")
         for pix_fmt in None, "bgra", "rgba64le", "rgbf32le", "rgbaf32le", "nv12", "yuv420p":
-            assert_colour(to_rgb(*convert(frame, Form(pix_fmt))), rgb)
+            assert_colour(render(*convert(frame, Form(pix_fmt))).pixels, rgb)
         meta = {"pix_fmt": "nv12", "color_space": space, "color_range": "limited"}
         assert convert(frame, Form("nv12")).meta == meta
 
@@ -51,7 +51,7 @@ def test_any_other_source_becomes_bt601(code):
     frame.colorspace = code
     pixels, meta = convert(frame, Form("nv12"))
     assert meta["color_space"] == "bt601"
-    assert_colour(to_rgb(pixels, {"pix_fmt": "nv12"}), COLOURS[0])
+    assert_colour(render(pixels, {"pix_fmt": "nv12"}).pixels, COLOURS[0])
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_pixel_aspect_is_that_of_the_result(tmp_path, rotation, size, aspect
     ],
 )
 def test_a_picture_is_shown_with_square_pixels(aspect, max_size, shape):
-    pixels = to_rgb(np.zeros((108, 144, 3), "u1"), {"pixel_aspect": aspect}, max_size)
+    pixels = render(np.zeros((108, 144, 3), "u1"), {"pixel_aspect": aspect}, max_size).pixels
     assert pixels.shape[:2] == shape
 
 

@@ -29,9 +29,9 @@ def fill(array, values):
         array[...] = values
 
 
-def overwrite(array, value=255):
+def overwrite(array):
     """As a library does that ignores the read-only flag."""
-    ctypes.memset(array.ctypes.data, value, array.nbytes)
+    ctypes.memset(array.ctypes.data, 255, array.nbytes)
 
 
 def values_in(array):

@@ -1,9 +1,12 @@
 """The `framelane` command, as a process of its own or in this one."""
 
 import contextlib
+import shutil
 import subprocess
 import sys
 from unittest import mock
+
+import pytest
 
 from framelane.cli.app import run_command
 from support.processes import DEADLINE_S
@@ -47,3 +50,9 @@ def refusal(capsys, *arguments, status=1):
     (line,) = (line for line in errors.splitlines() if not line.startswith("Waiting"))
     assert output == ""
     return line
+
+
+def need(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            pytest.skip(f"needs {program}")

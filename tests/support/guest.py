@@ -77,9 +77,9 @@ class Guest:
             bufsize=0,
         )
 
-    def read_line(self, timeout=DEADLINE_S):
+    def read_line(self):
         """The program's next line, from stdout or stderr. Fails if it ends or stays silent."""
-        line = self._next_line(time.monotonic() + timeout)
+        line = self._next_line(time.monotonic() + DEADLINE_S)
         assert line is not None, f"the program ended with status {self._status}"
         return line
 

@@ -33,11 +33,11 @@ def fmvk_header(width, height, *, seq, stride=None, version=1, pixel_format=0, t
     return struct.pack("<8IQ", *fields)
 
 
-def write_checksummed(writer, seq, timeout=30):
+def write_checksummed(writer, seq):
     """Noise, in a shape that changes every few frames."""
     shape = 120 + 40 * (seq // 7 % 4), 320, 3
     noise = np.frombuffer(np.random.default_rng(seq).bytes(np.prod(shape)), np.uint8)
-    writer.write(noise.reshape(shape), meta=[seq, zlib.crc32(noise)], timeout=timeout)
+    writer.write(noise.reshape(shape), meta=[seq, zlib.crc32(noise)], timeout=30)
 
 
 def verified_seq(frame):

@@ -5,7 +5,7 @@ import pytest
 from support.arrays import pattern
 
 import framelane as fl
-from framelane.picture import History, NotAPicture, render, to_rgb
+from framelane.picture import History, NotAPicture, render
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -50,11 +50,11 @@ def test_every_form_of_a_colour_picture_gives_the_same_pixels(array, pix_fmt, re
 def test_grey_stays_grey(shape):
     grey = RGB[..., 0]
     expected = np.dstack([grey] * 3)
-    np.testing.assert_array_equal(to_rgb(grey.reshape(shape), "any meta"), expected)
-    np.testing.assert_array_equal(to_rgb(grey.reshape(shape) > 99), (expected > 99) * 255)
+    np.testing.assert_array_equal(render(grey.reshape(shape), "any meta").pixels, expected)
+    np.testing.assert_array_equal(render(grey.reshape(shape) > 99).pixels, (expected > 99) * 255)
     for white in (1023, 65535):
         deep = np.round(grey.reshape(shape) / 255 * white).astype(np.uint16)
-        np.testing.assert_array_equal(to_rgb(deep, {"pix_fmt": "gray16le"}), expected)
+        np.testing.assert_array_equal(render(deep, {"pix_fmt": "gray16le"}).pixels, expected)
 
 
 @pytest.mark.parametrize("pix_fmt", ["nv12", "yuv420p", "yuvj420p"])
@@ -63,7 +63,7 @@ def test_yuv_gives_the_colours_that_it_was_made_from(pix_fmt, step):
     y, x = np.mgrid[:66, :90]
     smooth = np.dstack([40 + 2 * x, 220 - 2 * y, 60 + x + y]).astype(np.uint8)
     packed = av.VideoFrame.from_ndarray(smooth, "rgb24").to_ndarray(format=pix_fmt)
-    pixels = to_rgb(packed, {"pix_fmt": pix_fmt}, (90 // step, 66))
+    pixels = render(packed, {"pix_fmt": pix_fmt}, (90 // step, 66)).pixels
     np.testing.assert_allclose(pixels.astype(int), smooth[::step, ::step], atol=6)
 
 
@@ -75,7 +75,7 @@ def test_depth_runs_from_bright_to_dark_with_black_holes(depth):
     holes = [0, 0, 0] if depth.dtype == np.uint16 else [0, np.nan, np.inf]
     depth[0, :3] = holes
     depth[1, 0] = depth.max(initial=0, where=np.isfinite(depth)) * 10  # An outlier.
-    brightness = to_rgb(depth).sum(-1, int)
+    brightness = render(depth).pixels.sum(-1, int)
     assert brightness[0, :3].tolist() == [0, 0, 0]
     assert (np.diff(brightness[5]) < 0).all()
     assert brightness[5].min() > 0
@@ -84,13 +84,13 @@ def test_depth_runs_from_bright_to_dark_with_black_holes(depth):
 @pytest.mark.parametrize("value", [0, 7, -7, np.nan, -np.inf, 1e300, 1e-44])
 @pytest.mark.parametrize("shape", [(9, 9), (9, 9, 3)])
 def test_a_constant_gives_one_colour(value, shape):
-    assert len(np.unique(to_rgb(np.full(shape, value)).reshape(-1, 3), axis=0)) == 1
+    assert len(np.unique(render(np.full(shape, value)).pixels.reshape(-1, 3), axis=0)) == 1
 
 
 def test_a_max_size_takes_every_nth_pixel():
-    np.testing.assert_array_equal(to_rgb(RGB, None, (15, 100)), RGB[::3, ::3])
-    np.testing.assert_array_equal(to_rgb(RGB, None, (44, 30)), RGB)
-    assert to_rgb(RAMP, None, (1, 1)).shape == (1, 1, 3)
+    np.testing.assert_array_equal(render(RGB, None, (15, 100)).pixels, RGB[::3, ::3])
+    np.testing.assert_array_equal(render(RGB, None, (44, 30)).pixels, RGB)
+    assert render(RAMP, None, (1, 1)).pixels.shape == (1, 1, 3)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_max_size_takes_every_nth_pixel():
 )
 def test_other_arrays_are_refused_by_shape_and_type(array):
     with pytest.raises(NotAPicture) as refusal:
-        to_rgb(array)
+        render(array)
     assert f"{array.dtype} of shape {array.shape} is not a picture" in str(refusal.value)
 
 
@@ -117,7 +117,7 @@ def test_a_view_is_read_on_any_device(device):
         writer.write(CHW.astype(ml_dtypes.bfloat16))
         view = reader.read(10).array
         assert isinstance(view, fl.View)
-        np.testing.assert_array_equal(to_rgb(view), RGB)
+        np.testing.assert_array_equal(render(view).pixels, RGB)
 
 
 @pytest.mark.parametrize(("pix_fmt", "unit"), [("gray16le", 1), ("grayf32le", 0.001), (None, 1)])
@@ -127,7 +127,7 @@ def test_depth_is_bright_and_does_not_flash_as_its_range_jumps(pix_fmt, unit):
         depth = RAMP * unit
         depth[:3] = (9000 if index % 20 > 9 else 4000) * unit  # A door opens and shuts.
         depth = depth.astype(np.uint16 if unit == 1 else np.float32)
-        shades.append(to_rgb(depth, {"pix_fmt": pix_fmt}, None, history)[10:].mean())
+        shades.append(render(depth, {"pix_fmt": pix_fmt}, None, history).pixels[10:].mean())
     assert min(shades) > 50
     assert np.abs(np.diff(shades)).max() < 10
     assert np.ptp(shades[100:]) < 2
@@ -136,7 +136,7 @@ def test_depth_is_bright_and_does_not_flash_as_its_range_jumps(pix_fmt, unit):
 def test_one_picture_of_depth_is_spread_over_the_greys():
     depth = (RAMP + 2000).astype(np.uint16)
     depth[0], depth[1] = 0, 65535
-    grey = to_rgb(depth, {"pix_fmt": "gray16le"})[..., 0]
+    grey = render(depth, {"pix_fmt": "gray16le"}).pixels[..., 0]
     assert (grey[0, 0], grey[1, 0], grey[5, -1]) == (0, 255, 255)
     assert 20 < grey[5, 0] < 40
 
@@ -167,7 +167,9 @@ def test_each_class_of_a_mask_has_its_own_colour(dtype, pix_fmt, classes):
     ],
 )
 def test_a_dark_grey_picture_is_no_mask(dark):
-    np.testing.assert_array_equal(to_rgb(dark.astype(np.uint8))[..., 0], dark.astype(np.uint8))
+    np.testing.assert_array_equal(
+        render(dark.astype(np.uint8)).pixels[..., 0], dark.astype(np.uint8)
+    )
 
 
 def test_a_film_that_fades_out_does_not_become_a_mask():

@@ -94,8 +94,8 @@ def export_lane(
 ) -> None:
     """Offer lanes of this machine to importers.
 
-    An endpoint beyond loopback needs --key. Without one, whoever reaches the endpoint can read the
-    lanes and make their writers wait.
+    An endpoint beyond loopback needs --key, or certificates of your own. With --insecure, whoever
+    reaches it can read the lanes and make their writers wait.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""All that the layers above need of a lane beyond its public API."""
+"""What the layers above need of the private parts of writers, readers and frames."""
 
 import operator
 import select

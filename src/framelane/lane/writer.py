@@ -25,8 +25,6 @@ from framelane.memory.device import ordinal_of, resolve_device
 from framelane.memory.layout import Layout, Shape, layout_for
 from framelane.memory.source import GpuSource, describe, for_native_copy
 
-_MAX_READERS = 256
-
 
 @_native.specialize
 class Writer(_native.WriterBase):
@@ -137,8 +135,8 @@ class Writer(_native.WriterBase):
             Timeout: fewer were attached in time.
             LimitExceeded: this process lacks the descriptors or memory to let them in.
         """
-        if not 0 <= operator.index(count) <= _MAX_READERS:
-            raise ValueError(f"count must be 0 to {_MAX_READERS}, not {count}")
+        if not 0 <= operator.index(count) <= _native.MAX_READERS:
+            raise ValueError(f"count must be 0 to {_native.MAX_READERS}, not {count}")
         # The readers of FMVK leave no trace, so there is nothing to wait for.
         self._core.wait_for_readers(0 if self._fmvk else count, timeout)
 
@@ -161,8 +159,9 @@ class Writer(_native.WriterBase):
         traceback: TracebackType | None,
     ) -> None:
         self._has_left_with = True  # First, since at exit even the builtins may be gone.
-        if self._watch and not self._core.is_closed and generators.is_interruption(error):
-            endings.end_interrupted(self._core, self._watch.drop(error))
+        if not self._core.is_closed and generators.is_interruption(error):
+            watch = self._watch or generators.Watch(self)  # A subclass may have its own __enter__.
+            endings.end_interrupted(self._core, watch.cause(error))
         self._close(endings.failure_of(error))
 
     def __repr__(self) -> str:

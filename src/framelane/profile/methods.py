@@ -27,7 +27,7 @@ def capabilities() -> list[Capability]:
     methods: list[tuple[Method, str | None, float | None, float | None]] = [
         ("lanes", None, None, None),
         ("python", stacks.WHY_UNAVAILABLE, MIN_INTERVAL_US, MAX_INTERVAL_US),
-        ("gpu", cupti.why_unavailable(), cupti.MIN_INTERVAL_US, cupti.MAX_INTERVAL_US),
+        ("gpu", cupti.why_unavailable(), MIN_INTERVAL_US, MAX_INTERVAL_US),
     ]
     return [
         Capability(

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from framelane._output import OutputFile
 from framelane.lane.frame import Frame
 from framelane.lane.internal import arrays_by_name
-from framelane.picture import History, NotAPicture, resized, to_rgb
+from framelane.picture import History, NotAPicture, render, resized
 from framelane.recording import RecordingError
 from framelane.recording.video_clock import TIME_BASE, USUAL_RATE, VideoClock
 
@@ -134,7 +134,7 @@ def _picture_of(frame: Frame, history: History) -> NDArray[np.uint8]:
     problem = "it has no arrays"
     for array in (arrays := arrays_by_name(frame).values()):
         try:
-            return to_rgb(array, frame.meta, history=history, beside=arrays)
+            return render(array, frame.meta, history=history, beside=arrays).pixels
         except NotAPicture as error:
             problem = str(error)
     raise RecordingError(f"frame {frame.seq} cannot go into a video: {problem}. {_ADVICE}")

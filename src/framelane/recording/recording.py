@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from framelane.recording.bag_source import Bag
 
 _LONG_DOUBLES = {"float128", "complex256"}  # The same bytes are other numbers on another CPU.
-_MAX_LANE_NAME = 64
 _VERSION_1, _PICTURE = "version 1", "picture"  # With the names of schemas, what a channel holds.
 _BYTE = np.dtype(np.uint8)
 
@@ -247,9 +246,9 @@ class Recording:
 def plain_name(text: str, taken: set[str]) -> str:
     """A name in the lane folder for a topic or an address. It is added to `taken`."""
     stem = re.sub("[/:]+", ".", "".join(c if c.isprintable() else "_" for c in text)).strip(".")
-    name, number = stem[-_MAX_LANE_NAME:] or "unnamed", 1
+    name, number = stem[-_native.MAX_NAME_LENGTH :] or "unnamed", 1
     while name in taken:
-        name = f"{stem}.{(number := number + 1)}"[-_MAX_LANE_NAME:]
+        name = f"{stem}.{(number := number + 1)}"[-_native.MAX_NAME_LENGTH :]
     taken.add(name)
     return name
 

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framelane.memory.layout import ArraySpec
-from framelane.picture import is_picture
+from framelane.picture import MAX_PIXELS, is_picture
 
-_MAX_PIXELS = 16384 * 16384
 # The type, the channels and the pix_fmt. Of those that fit an array, the first is its default.
 _NAMED = {
     "mono8": ("uint8", 1, "gray"),
@@ -130,8 +129,8 @@ def _decompress(file: bytes) -> NDArray[Any]:
     try:
         opener = PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile
         with opener(io.BytesIO(file)) as picture:
-            if picture.width * picture.height > _MAX_PIXELS:
-                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+            if picture.width * picture.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             if is_png:  # Pillow would cut colour to 8 bits.
                 return np.asarray(imagecodecs.png_decode(file))
             return np.asarray(picture if picture.mode == "L" else picture.convert("RGB"))

@@ -161,8 +161,8 @@ def open_video(
         try:
             yield Video(name, container, stream, decoder)
         finally:
-            # Waits for the decoder's threads, which need the GIL to log. PyAV 18.0 would hold it
-            # while it frees them.
+            # Waits for the decoder's threads, which need the GIL to log. PyAV would hold it while
+            # it frees them.
             decoder.flush_buffers()
 
 
@@ -316,6 +316,12 @@ def require_whole_packets(video: Video, tail: bytes) -> None:
 
 def truncated(name: object, symptom: str) -> VideoError:
     return VideoError(f'"{name}" is truncated or damaged: {symptom}')
+
+
+def unreadable(path: Path, error: OSError) -> VideoError:
+    if isinstance(error, FileNotFoundError):
+        return VideoError(f'"{path}" does not exist')
+    return VideoError(f'"{path}" cannot be read: {error.strerror}')
 
 
 def usual_gap(video: Video) -> Fraction:

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framelane.sources.decoding import VideoError, truncated
+from framelane.picture import MAX_PIXELS
+from framelane.sources.decoding import VideoError, truncated, unreadable
 
-MAX_PIXELS = 16384 * 16384
 _ORIENTATION_TAG = 274
 _PILLOW_SIGNATURES = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM|RIFF....WEBP|P[14]\s", re.S)
 # AVIF, HEIC and JPEG XL, which FFmpeg takes for video.
@@ -53,10 +53,8 @@ def read_pages(path: Path, say: Say) -> Iterator[Page]:
         if path.exists() and not path.is_file():  # Opening a pipe would wait.
             raise VideoError(f'"{path}" is not a regular file')
         file = path.open("rb")
-    except FileNotFoundError:
-        raise VideoError(f'"{path}" does not exist') from None
     except OSError as error:
-        raise VideoError(f'"{path}" cannot be read: {error.strerror}') from None
+        raise unreadable(path, error) from None
     with file:
         if not (head := file.peek(32)):
             raise VideoError(f'"{path}" is empty')

@@ -28,6 +28,7 @@ from framelane.sources.decoding import (
     require_pyav,
     require_whole_packets,
     truncated,
+    unreadable,
 )
 from framelane.sources.ffmpeg_log import watching_log
 from framelane.sources.pixel_formats import RGB, Form
@@ -181,10 +182,8 @@ def _first_bytes(path: Path) -> bytes:
             raise VideoError(f'"{path}" is {kind}, not a video file')
         with path.open("rb") as file:
             return file.read(12)
-    except FileNotFoundError:
-        raise VideoError(f'"{path}" does not exist') from None
     except OSError as error:
-        raise VideoError(f'"{path}" cannot be read: {error.strerror}') from None
+        raise unreadable(path, error) from None
 
 
 def _unrecognized(path: Path) -> VideoError:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import framelane as fl
 from framelane._output import OutputFile
 from framelane.lane.internal import arrays_by_name
-from framelane.picture import NotAPicture, is_picture, to_rgb
+from framelane.picture import NotAPicture, is_picture, render
 from framelane.viewer.contents import encode
 from framelane.viewer.tile import open_reader
 
@@ -43,7 +43,9 @@ def _next_picture(address: str, timeout: float) -> NDArray[np.uint8]:
 
 def _side_by_side(frame: fl.Frame) -> NDArray[np.uint8]:
     arrays = arrays_by_name(frame).values()
-    pictures = [to_rgb(array, frame.meta, beside=arrays) for array in arrays if is_picture(array)]
+    pictures = [
+        render(array, frame.meta, beside=arrays).pixels for array in arrays if is_picture(array)
+    ]
     if not pictures:
         held = ", ".join(f"{array.dtype} of shape {array.shape}" for array in arrays)
         raise NotAPicture(f"the frame holds no picture, only {held or 'its meta'}")

@@ -1,6 +1,6 @@
 """GPU program counters, through CUPTI's PC sampling. Importing this touches no CUDA."""
 
 from framelane.profile.cupti.availability import why_unavailable
-from framelane.profile.cupti.sampler import MAX_INTERVAL_US, MIN_INTERVAL_US, PcSampler
+from framelane.profile.cupti.sampler import PcSampler
 
-__all__ = ["MAX_INTERVAL_US", "MIN_INTERVAL_US", "PcSampler", "why_unavailable"]
+__all__ = ["PcSampler", "why_unavailable"]

@@ -12,9 +12,6 @@ from framelane.profile.records import PcCount
 if TYPE_CHECKING:
     from framelane.profile.cupti.session import Session
 
-MIN_INTERVAL_US = 100
-MAX_INTERVAL_US = 100_000
-
 
 class PcSampler:
     """For one run, and one thread at a time. A fork's copy does nothing.

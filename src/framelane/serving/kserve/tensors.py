@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framelane.memory.layout import MAX_ARRAYS, MAX_DIMENSIONS
 from framelane.serving.kserve.model import Tensor
 from framelane.serving.kserve.status import Refusal, Status, too_large
 
@@ -29,23 +30,21 @@ _ELEMENTS: dict[str, set[type]] = {
     "O": {str, bytes},
 }
 _LENGTH = struct.Struct("<I")
-_MAX_INPUTS = 4096
-_MAX_AXES = 16
 _MAX_TEXTS = 65536
 
 
 def check_declared(tensors: Sequence[Tensor], limit: int) -> None:
     """Before any memory is spent on them."""
-    if not 1 <= len(tensors) <= _MAX_INPUTS:
-        raise Refusal(f"a request has 1 to {_MAX_INPUTS} inputs")
+    if not 1 <= len(tensors) <= MAX_ARRAYS:
+        raise Refusal(f"a request has 1 to {MAX_ARRAYS} inputs")
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise Refusal("two inputs have the same name")
     size = texts = 0
     for name, datatype, shape in tensors:
         if datatype not in _DTYPES:
             raise Refusal(f'the datatype of "{name}" is not one of {", ".join(_DTYPES)}')
-        if len(shape) > _MAX_AXES or any(length < 0 for length in shape):
-            raise Refusal(f'the shape of "{name}" is negative, or has over {_MAX_AXES} axes')
+        if len(shape) > MAX_DIMENSIONS or any(length < 0 for length in shape):
+            raise Refusal(f'the shape of "{name}" is negative, or has over {MAX_DIMENSIONS} axes')
         count = math.prod(length or 1 for length in shape)  # A 0 must not hide a huge axis.
         size += count * _DTYPES[datatype].itemsize
         texts += count * (datatype == "BYTES")
