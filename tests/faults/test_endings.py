@@ -209,11 +209,21 @@ async def first_of(source):
         yield frame
         break
 
-async def beside_a_task(error):
-    async def write():
-        with opened():
-            await asyncio.sleep(60)
+async def write():
+    with opened():
+        await asyncio.sleep(60)
 
+async def in_a_group(job, ending):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(job())
+        await asyncio.sleep(0.05)
+        ending(group)
+        await asyncio.sleep(60)
+
+def nested():
+    return in_a_group(write, id)
+
+async def beside_a_task(error):
     task = asyncio.create_task(write())
     await asyncio.sleep(0)
     if error is not None:
@@ -329,6 +339,15 @@ CASES = {
     "asyncio.run(break_after_a_caught_error())": CLEAN,
     "asurvive(drain, lambda: (1 / 0 async for _ in aframes()))": "its generator",
     "asurvive(drain, lambda: first_of(aframes()))": CLEAN,
+    **{
+        f"asurvive(in_a_group, {job}, lambda group: {action})": ending
+        for job in ("write", "nested")
+        for action, ending in [
+            ("1 / 0", "ZeroDivisionError"),
+            ("group.create_task(asyncio.to_thread(lambda: 1 / 0))", "ZeroDivisionError"),
+            ("asyncio.current_task().cancel()", CLEAN),
+        ]
+    },
     "asurvive(aconsume_in_cycle)": "reference cycle",
     "child('fork', consume, SystemExit(0))": CLEAN,
     "run(threading.Thread(target=lambda: consume(OSError())))": "OSError|its generator",

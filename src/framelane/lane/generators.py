@@ -37,7 +37,7 @@ class Watch:
     def __init__(self, owner: object) -> None:
         # The collector clears one that has a callback before it closes any generator.
         self._owner = weakref.ref(owner, id)
-        self._began_in_clean_up = _error_leaving_with() is not None
+        self._began_in_clean_up = _error_leaving_with(_stack()) is not None
         self._async_cause: Cause = None
         self._has_loop_ended_well = False  # Then a traceback or a cycle that lingers is no sign.
         frames = [frame for frame in _stack() if not _is_plain(frame)]
@@ -81,7 +81,9 @@ class Watch:
         self._has_loop_ended_well |= not isinstance(task._exception, Exception | BaseExceptionGroup)
 
     def _error_outside(self) -> BaseException | None:
-        return None if self._began_in_clean_up else _error_leaving_with()
+        if self._began_in_clean_up:
+            return None
+        return _error_leaving_with(_stack()) or _error_cancelling(_current_task())
 
     def _drop_by(self, callers: Iterator[FrameType]) -> Drop | None:
         is_cancelled = bool((task := _current_task()) and task.cancelling())
@@ -108,9 +110,9 @@ def instruction_at(frame: FrameType, offset: int) -> str:
     return opcode.opname[frame.f_code.co_code[offset]]
 
 
-def _error_leaving_with() -> BaseException | None:
+def _error_leaving_with(frames: Iterator[FrameType]) -> BaseException | None:
     """That of a block such as `closing`, `aclosing` or asyncio.run's, which is cleaning up."""
-    for frame in _stack():
+    for frame in frames:
         if frame.f_code.co_name in _EXITS:
             names, rest, _, values = inspect.getargvalues(frame)
             for value in (*map(values.get, names), *values.get(rest or "", ())):
@@ -121,6 +123,26 @@ def _error_leaving_with() -> BaseException | None:
                 if isinstance(value, BaseException) and not is_end:
                     return value
     return None
+
+
+def _error_cancelling(task: Any) -> BaseException | None:
+    """That for which a TaskGroup has cancelled `task`. asyncio offers no public way to ask."""
+    if not task or not task.cancelling():
+        return None
+    for callback, _ in getattr(task, "_callbacks", None) or ():
+        group: Any = getattr(callback, "__self__", None)
+        if isinstance(group, sys.modules["asyncio"].TaskGroup):
+            parent = group._parent_task
+            error: BaseException | None = next(iter(group._errors), None)
+            return error or _error_leaving_with(_awaiting(parent)) or _error_cancelling(parent)
+    return None
+
+
+def _awaiting(task: Any) -> Iterator[FrameType]:
+    coroutine = task.get_coro()
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        yield frame
+        coroutine = coroutine.cr_await
 
 
 def _traceback_under_way(frames: Iterator[FrameType]) -> TracebackType | None:
